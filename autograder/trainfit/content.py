@@ -1,0 +1,32 @@
+"""Find the course's lessons and sheets, in a clone or in an installed wheel."""
+
+from pathlib import Path
+
+from trainfit.errors import TrainfitError
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def root() -> Path:
+    """The folder that holds `course`, `exercises` and `solutions`."""
+    for folder in (_PACKAGE / "_content", _PACKAGE.parents[1]):
+        if (folder / "solutions" / "src").is_dir():
+            return folder
+    raise TrainfitError("This install has no course material. Install trainfit again from a clone.")
+
+
+def sheet_sources() -> list[Path]:
+    return sorted((root() / "solutions" / "src").glob("*.py"))
+
+
+def find_sheet(name: str) -> Path:
+    """The source of a sheet, from its path, its name, or its number."""
+    if name.endswith(".py") and Path(name).is_file():
+        return Path(name)
+    sources = sheet_sources()
+    wanted = Path(name).stem.removeprefix("ex")
+    for source in sources:
+        if wanted == source.stem or wanted.zfill(2) == source.stem.partition("_")[0]:
+            return source
+    known = ", ".join(source.stem for source in sources)
+    raise TrainfitError(f"There is no sheet {name!r}. Give the path of a .py source, or: {known}.")

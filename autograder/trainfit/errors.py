@@ -1,0 +1,12 @@
+"""Errors that are meant for people."""
+
+
+class TrainfitError(Exception):
+    """Bad input or a missing piece. The message names the cause and the remedy."""
+
+
+def missing_extra(package: str, extra: str) -> TrainfitError:
+    return TrainfitError(
+        f"This needs {package}, which is not installed. "
+        f'In your clone of trainfit, run: pip install ".[{extra}]"'
+    )
