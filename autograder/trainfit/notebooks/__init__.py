@@ -1,0 +1,1 @@
+"""Notebooks as files: built from their sources, and copied into a workspace."""
