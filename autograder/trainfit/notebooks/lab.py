@@ -1,0 +1,37 @@
+"""Open a workspace in JupyterLab, on this machine alone and with this Python as its kernel."""
+
+import json
+import os
+import sysconfig
+from pathlib import Path
+from urllib.parse import quote
+
+from ipykernel.kernelspec import get_kernel_dict
+from jupyterlab.labapp import LabApp
+
+from trainfit.notebooks.files import write_atomically
+from trainfit.notebooks.workspace import STATE_FOLDER
+
+
+def launch(workspace: Path, notebook: str | None = None) -> None:
+    """Serve until the learner stops it. With no `notebook`, JupyterLab reopens their last tabs."""
+    # A "python3" kernel of the user's own would win over this one, and may have no trainfit.
+    state = workspace / STATE_FOLDER
+    kernel = json.dumps(get_kernel_dict(), indent=1).encode()
+    write_atomically(state / "kernels" / "python3" / "kernel.json", kernel)
+    _put_first("JUPYTER_PATH", str(state))
+    _put_first("PATH", sysconfig.get_path("scripts"))  # `trainfit` in JupyterLab's terminals
+
+    os.chdir(workspace)
+    arguments = [
+        "--ServerApp.ip=127.0.0.1",
+        f"--ServerApp.root_dir={workspace}",
+        "--ServerApp.allow_root=True",  # rented GPU machines and containers have no other user
+    ]
+    if notebook:
+        arguments.append(f"--LabApp.default_url=/lab/tree/{quote(notebook)}")
+    LabApp.launch_instance(arguments)
+
+
+def _put_first(variable: str, folder: str) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, [folder, os.environ.get(variable)]))

@@ -1,0 +1,88 @@
+"""Where sources lie, and which notebooks come from each. Needs no Jupyter."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainfit import content
+from trainfit.errors import TrainfitError
+
+_LITTER = {".ipynb_checkpoints", "__pycache__", ".DS_Store"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A lesson or a sheet, as its author edits it."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
+    def root(self) -> Path:
+        return self.path.parents[2]
+
+    @property
+    def is_lesson(self) -> bool:
+        return self.path.parents[1].name == "course"
+
+    @property
+    def for_learners(self) -> Path:
+        """The lesson's notebook, or the sheet's release."""
+        if self.is_lesson:
+            return self.root / "course" / f"{self.name}.ipynb"
+        return self.root / "exercises" / self.name / f"ex{self.name}.ipynb"
+
+    @property
+    def with_solutions(self) -> Path:
+        """A sheet's nbgrader source."""
+        return self.root / "solutions" / self.name / f"ex{self.name}.ipynb"
+
+    @property
+    def notebooks(self) -> list[Path]:
+        return [self.for_learners] if self.is_lesson else [self.with_solutions, self.for_learners]
+
+    def is_called(self, name: str) -> bool:
+        if name.endswith(".py"):
+            return Path(name).resolve() == self.path.resolve()
+        return name == self.name or name.zfill(2) == self.name.partition("_")[0]
+
+
+def holds_sources(folder: Path) -> bool:
+    return any((folder / part / "src").is_dir() for part in ("course", "solutions"))
+
+
+def nearest_root() -> Path:
+    """The course that holds the working folder, or else the one that trainfit came with."""
+    here = Path.cwd()
+    return next(filter(holds_sources, [here, *here.parents]), None) or content.root()
+
+
+def find_sources(root: Path, names: Sequence[str] = ()) -> list[Source]:
+    """Lessons, then sheets: all of them, or those with the given names, numbers or paths."""
+    sources = [
+        Source(path)
+        for part in ("course", "solutions")
+        for path in sorted((root / part / "src").glob("[!.]*.py"))
+    ]
+    for name in names:
+        if not any(source.is_called(name) for source in sources):
+            known = ", ".join(sorted({source.name for source in sources})) or "none"
+            raise TrainfitError(f"There is no lesson or sheet {name!r}. {root} has: {known}.")
+    return [source for source in sources if not names or any(map(source.is_called, names))]
+
+
+def stray_files(root: Path, within: Iterable[Path] | None = None) -> list[Path]:
+    """Files among the notebooks that are neither a source nor built from one."""
+    tops = [root / part for part in ("course", "exercises", "solutions")]
+    expected = {top / "README.md" for top in tops}
+    for source in find_sources(root):
+        expected |= {source.path, *source.notebooks}
+    return [
+        path
+        for folder in (tops if within is None else within)
+        for path in sorted(folder.rglob("*"))
+        if not (path in expected or path.is_dir() or _LITTER & {*path.relative_to(root).parts})
+    ]
