@@ -1,0 +1,28 @@
+"""A weak mapping by identity, since a user's class may define equality and so lose its hash."""
+
+import weakref
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class IdentityMap(Generic[Value]):
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[object], Value]] = {}
+        self._sweep_at = 64
+
+    def get(self, key: object) -> Value | None:
+        item = self._items.get(id(key))
+        return item[1] if item and item[0]() is key else None
+
+    def put(self, key: object, value: Value) -> Value:
+        if len(self._items) >= self._sweep_at:
+            self._items = {at: item for at, item in self._items.items() if item[0]() is not None}
+            self._sweep_at = 64 + 2 * len(self._items)
+        self._items[id(key)] = (weakref.ref(key), value)
+        return value
+
+    def pop(self, key: object) -> Value | None:
+        value = self.get(key)
+        self._items.pop(id(key), None)
+        return value

@@ -1,0 +1,144 @@
+"""The state of parameters and their gradients, held weakly and compared from look to look.
+
+Everything here reads tensors, so it is called under `_torch.unseen()`.
+"""
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from trainfit.loop import _torch
+from trainfit.loop.events import Parameter, Parameters
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_EARLY_LOOKS = 8
+
+
+def is_plain(tensor: object) -> bool:
+    return type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor
+
+
+def _readable(tensor: torch.Tensor) -> bool:
+    # Sharding frees a storage and leaves its tensor: reading that would crash the process.
+    return (
+        is_plain(tensor)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and tensor.untyped_storage().nbytes() > 0
+    )
+
+
+def checksum(tensor: torch.Tensor) -> int | None:
+    """The sum of the bit patterns, which shows a change that a floating-point sum rounds away."""
+    integers = _INTEGERS.get(tensor.element_size())
+    if integers is None or not _readable(tensor) or tensor.is_conj() or tensor.is_neg():
+        return None
+    return int(tensor.view(integers).sum(dtype=integers))
+
+
+class Gradient(NamedTuple):
+    """The norm is there because an edit through `.data` leaves the version as it was."""
+
+    identity: int
+    version: int
+    norm: float
+
+
+class Change(NamedTuple):
+    parameter: Parameter
+    before: float  # norms, zero for no gradient
+    after: float
+    present: bool
+
+
+@dataclass(slots=True)
+class _Entry:
+    tensor: weakref.ref[torch.Tensor]
+    parameter: Parameter
+    gradient: Gradient | None = None
+    first_values: int | None = None
+    looks: int = 0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: dict[int, _Entry] = {}
+
+    def find(self, tensor: torch.Tensor) -> Parameter | None:
+        entry = self._entries.get(id(tensor))
+        return entry.parameter if entry and entry.tensor() is tensor else None
+
+    def add(self, tensor: torch.Tensor) -> Parameter | None:
+        """Start to watch a tensor, if it is not watched yet. None if it cannot be."""
+        if parameter := self.find(tensor):
+            return parameter
+        if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta:
+            return None
+        parameter = Parameter(f"a tensor of shape {tuple(tensor.shape)}")
+        self._entries[id(tensor)] = _Entry(weakref.ref(tensor), parameter)
+        return parameter
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._entries.pop(id(tensor), None)
+
+    def _alive(self) -> Iterator[tuple[_Entry, torch.Tensor]]:
+        for key, entry in list(self._entries.items()):
+            tensor = entry.tensor()
+            if tensor is None or not tensor.is_leaf:
+                del self._entries[key]
+            else:
+                yield entry, tensor
+
+    def touched(self) -> bool:
+        """Whether a gradient has plainly changed since the last look. It reads no values."""
+        return any(
+            entry.gradient is None or entry.gradient[:2] != (id(grad), _torch.version(grad))
+            for entry, tensor in self._alive()
+            if (grad := tensor.grad) is not None
+        )
+
+    def look(self) -> list[Change]:
+        """How the gradients differ from the last look."""
+        changes = []
+        present = []
+        for entry, tensor in self._alive():
+            grad = tensor.grad
+            if grad is not None and _readable(values := _torch.stored_values(grad)):
+                present.append((entry, grad, values))
+            elif entry.gradient is not None:
+                changes.append(Change(entry.parameter, entry.gradient.norm, 0.0, present=False))
+                entry.gradient = None
+        norms = _torch.norms([values for _, _, values in present])
+        for (entry, grad, _), norm in zip(present, norms, strict=True):
+            now = Gradient(id(grad), _torch.version(grad), math.inf if math.isnan(norm) else norm)
+            if now != entry.gradient:
+                before = entry.gradient.norm if entry.gradient else 0.0
+                changes.append(Change(entry.parameter, before, now.norm, present=True))
+                entry.gradient = now
+                entry.parameter.received = True
+        return changes
+
+    def live(self, among: Iterable[Parameter]) -> Parameters:
+        """Those whose gradient was not all zeros at the last look."""
+        entries = self._entries.values()
+        return frozenset(among).intersection(
+            entry.parameter for entry in entries if entry.gradient and entry.gradient.norm
+        )
+
+    def look_at_weights(self, *, last: bool = False) -> None:
+        """Mark the parameters that have moved. One that stays still is read ever more rarely."""
+        for entry in self._entries.values():
+            if entry.parameter.moved or not entry.parameter.received:
+                continue
+            entry.looks += 1
+            due = last or entry.looks <= _EARLY_LOOKS or entry.looks.bit_count() == 1
+            if due and (tensor := entry.tensor()) is not None:
+                values = checksum(tensor)
+                if entry.looks == 1:
+                    entry.first_values = values
+                # What cannot be read is not accused of standing still.
+                entry.parameter.moved = values is None or values != entry.first_values

@@ -1,0 +1,100 @@
+"""Gradients cleared too late, or too early."""
+
+from dataclasses import dataclass, field
+
+from trainfit.loop import events
+from trainfit.loop.events import Parameter, Site
+from trainfit.loop.rules.base import Recent, Rule, counted, named
+
+
+@dataclass
+class _Leftovers:
+    stepped: set[Parameter] = field(default_factory=set)  # applied, and not cleared since
+    edited: set[Parameter] = field(default_factory=set)
+    added_to: dict[Parameter, Site] = field(default_factory=dict)
+
+
+class GradientsNeverCleared(Rule):
+    """An optimizer applies a gradient that still contains one it has applied before."""
+
+    name = "gradients-never-cleared"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.optimizers: Recent[events.Optimizer, _Leftovers] = Recent(_Leftovers)
+
+    def on_cleared(self, event: events.Cleared) -> None:
+        for state in self.optimizers.values():
+            state.stepped -= event.parameters
+            for parameter in event.parameters & state.added_to.keys():
+                del state.added_to[parameter]
+
+    def on_edited(self, event: events.Edited) -> None:
+        for state in self.optimizers.values():
+            # Before backward this may be a deliberate decay; after it, only a rewrite matters.
+            harmless = state.added_to.keys() if event.factor is not None else ()
+            state.edited |= (state.stepped & event.parameters).difference(harmless)
+
+    def on_backward(self, event: events.Backward) -> None:
+        for state in self.optimizers.values():
+            state.added_to.update(dict.fromkeys(state.stepped & event.received, event.site))
+
+    def on_step(self, event: events.Step) -> None:
+        state = self.optimizers[event.optimizer]
+        if stale := event.live.intersection(state.added_to):
+            which = "the gradients" if stale == event.live else f"the gradients of {named(stale)}"
+            self.report(
+                max((state.added_to[parameter] for parameter in stale), key=lambda s: s.line),
+                f"This backward added to {which} that the last step had already applied: they "
+                "were never cleared, so each update repeats the earlier batches. "
+                "Call optimizer.zero_grad() once per update, before backward or after the step.",
+                certain=not stale <= state.edited,
+            )
+        self.optimizers[event.optimizer] = _Leftovers(set(event.live))
+
+
+@dataclass
+class _Steps:
+    wiped: int = 0
+    useful: int = 0
+    site: Site | None = None
+
+
+class GradientsClearedBeforeStep(Rule):
+    """Every step finds its gradients gone. A loop that drops a bad batch has useful steps too."""
+
+    name = "gradients-cleared-before-step"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unused: events.Parameters = frozenset()
+        self.wiped: events.Cleared | None = None
+        self.optimizers: Recent[events.Optimizer, _Steps] = Recent(_Steps)
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.unused = event.received if event.finite else frozenset()
+
+    def on_cleared(self, event: events.Cleared) -> None:
+        if lost := self.unused & event.parameters:
+            self.wiped = events.Cleared(event.site, lost)
+
+    def on_step(self, event: events.Step) -> None:
+        steps = self.optimizers[event.optimizer]
+        if event.live or event.opaque:
+            steps.useful += 1
+            self.unused -= event.held
+        elif self.wiped and self.wiped.parameters & event.held:
+            steps.wiped += 1
+            steps.site = self.wiped.site
+            self.wiped = None
+
+    def on_end(self, event: events.End) -> None:
+        for steps in self.optimizers.values():
+            if steps.site and steps.wiped > steps.useful:
+                self.report(
+                    steps.site,
+                    "The gradients were cleared after backward and before the optimizer used "
+                    f"them, so {counted(steps.wiped, 'step')} had nothing to apply. Keep the "
+                    "order backward, step, and clear either before the first or after the second.",
+                    certain=not steps.useful,
+                )
