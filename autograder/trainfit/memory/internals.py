@@ -1,0 +1,133 @@
+"""Every private torch API that the meter leans on. A new torch can break these and little else."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+# The first optimizer would import this, and that import leaves reference cycles which hold its
+# callers' frames and so their tensors. The first run would then measure more than the second.
+import torch._dynamo
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils import _device, _python_dispatch, _pytree
+
+from trainfit.patching import wrapped
+
+_C: Any = torch._C
+Operator = torch._ops.OpOverload
+
+backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
+any_requires_grad: Callable[..., bool] = _C._any_requires_grad
+is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass_type  # DTensor and its kind
+without_function_modes = _C.DisableTorchFunction
+leaves = _pytree.tree_leaves
+map_tensors: Callable[..., Any] = _pytree.tree_map_only
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+# Code that gives a tensor a storage which no operator made: deepcopy and torch.load.
+REBUILD_CODES = (torch.Tensor.__deepcopy__.__code__, torch._utils._rebuild_tensor.__code__)
+# Code whose copies are a model's parameters: deepcopy and Module.to.
+PARAMETER_CODES = (torch.nn.Parameter.__deepcopy__.__code__, torch.nn.Module._apply.__code__)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees every operator below autograd, in forward and backward."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that this asks for slows every operator
+
+
+def in_dispatch_mode() -> bool:
+    """Whether this thread's operators are being watched."""
+    return _C._len_torch_dispatch_stack() > 0
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        yield
+
+
+def schema(operator: Any) -> Any:
+    """An operator's signature, or None for a higher-order operator."""
+    return getattr(operator, "_schema", None)
+
+
+def fast_call(operator: Any) -> Callable[..., Any]:
+    return getattr(operator, "_op", operator)
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether the operator is nothing but calls to others."""
+    name, has = operator.name(), _C._dispatch_has_kernel_for_dispatch_key
+    return (
+        _C._dispatch_has_kernel(name)
+        and has(name, "CompositeImplicitAutograd")
+        and not (has(name, "CPU") or has(name, "CompositeExplicitAutograd"))
+    )
+
+
+def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def accumulating_leaf() -> torch.Tensor | None:
+    """The tensor whose `.grad` backward is writing at this moment, if any."""
+    return getattr(_C._current_autograd_node(), "variable", None)
+
+
+def around_backward(around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Call `around(run, ...)` in place of each backward pass, however it was started."""
+    return wrapped(torch.autograd, "_engine_run_backward", around)
+
+
+@contextmanager
+def everywhere(mode: TorchFunctionMode) -> Iterator[None]:
+    """Enter a function mode, also for user code that torch calls back.
+
+    A mode is off inside each call that it handles. That would hide backward's hooks and
+    recomputation from it, and the hooks that pack saved tensors.
+    """
+
+    def inside(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if mode in _get_current_function_mode_stack() else mode:
+            return call(*args, **kwargs)
+
+    def push_hooks(push: Callable[..., Any], pack: Any, unpack: Any) -> None:
+        push(partial(inside, pack), unpack)
+
+    packing = wrapped(_C._autograd, "_push_saved_tensors_default_hooks", push_hooks)
+    with mode, around_backward(inside), packing:
+        yield
+
+
+def default_device() -> torch.device | None:
+    """What `with torch.device(...)` or `torch.set_default_device` chose, if anything."""
+    return _device.CURRENT_DEVICE
+
+
+def foreach_by_default_on_cpu() -> AbstractContextManager[None]:
+    optimizer = importlib.import_module("torch.optim.optimizer")
+    name = "_get_foreach_kernels_supported_devices"
+    return wrapped(optimizer, name, lambda devices: [*devices(), "cpu"])
+
+
+def autocast_on_cuda_alone() -> set[str]:
+    """The operators that autocast has a rule for on CUDA but not on a CPU."""
+    registered = _C._dispatch_get_registrations_for_dispatch_key
+    names = set(registered("AutocastCUDA")) - set(registered("AutocastCPU"))
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def without_cpu_autocast() -> AbstractContextManager[None]:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastCPU))
+
+
+def temporary_kernels() -> AbstractContextManager[torch.library.Library]:
+    return torch.library._scoped_library("aten", "IMPL")

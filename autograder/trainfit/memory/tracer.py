@@ -1,0 +1,189 @@
+"""Watch every operator, and enter the storages that it makes in a ledger."""
+
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from trainfit.callsite import Line, frames, is_user_file, user_line
+from trainfit.memory import internals, operators, sizing
+from trainfit.memory.ledger import Ledger, rounded
+from trainfit.memory.operators import Effect, Traits
+from trainfit.memory.placement import HOST_MARK
+from trainfit.memory.usage import Phase, Role
+
+_NO_KEYWORDS: dict[str, Any] = {}
+_NOTHING, _ALLOCATES = Effect.NOTHING, Effect.ALLOCATES
+
+
+class Tracer(internals.DispatchMode):
+    def __init__(self, device: Ledger, host: Ledger, on_cuda: bool, count_flops: bool) -> None:
+        super().__init__()
+        self.device, self.host = device, host
+        self.flops = 0
+        self.step_code: CodeType | None = None  # on the stack while an optimizer steps
+        self._on_cuda = on_cuda
+        self._count_flops = count_flops
+        self._size_first = device.budget is not None and not on_cuda
+        self._thread = threading.get_ident()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if types and any(map(internals.is_wrapper_subclass, types)):
+            return NotImplemented  # it comes back as operators on the plain tensors inside
+        if self.device.undecided is not None:
+            self.device.settle()
+        traits = operators.known.get(id(func)) or operators.learn(func)
+        kwargs = kwargs or _NO_KEYWORDS
+        effect = traits.effect
+        if effect is _NOTHING:
+            result = traits.call(*args, **kwargs)
+        elif effect is _ALLOCATES:
+            if self._size_first and not types:
+                for size in sizing.huge_results(func, args, kwargs):
+                    self.device.require(rounded(size))
+            result = traits.call(*args, **kwargs)
+            try:
+                self._count(result, traits, args, sys._getframe().f_back)
+            except torch.OutOfMemoryError:
+                del result  # what was refused must not live on in the traceback
+                raise
+        else:
+            result = self._run_unusual(traits, args, kwargs, sys._getframe().f_back)
+        if self._count_flops and traits.flops and effect is not Effect.COMPOSITE:
+            self.flops += traits.flops(*args, **kwargs, out_val=result)
+        return result
+
+    def include(self, tensor: torch.Tensor, role: Role) -> None:
+        """Count a tensor that was made earlier, or correct the role of one counted already."""
+        storage = _storage(tensor)
+        ledger = None if storage is None else self._ledger(tensor, storage)
+        if storage is None or ledger is None:
+            return
+        if id(storage) in ledger.blocks:
+            ledger.set_role(storage, role)
+        else:
+            ledger.add(storage, role, Phase.FORWARD, None)
+
+    def set_role(self, tensor: Any, role: Role) -> None:
+        storage = _storage(tensor)
+        if storage is not None:
+            self.device.set_role(storage, role)
+
+    def resized(self, storage: torch.UntypedStorage, caller: FrameType | None) -> None:
+        on_device = (storage.device.type == "cuda") == self._on_cuda
+        ledger = self.device if on_device and not hasattr(storage, HOST_MARK) else self.host
+        before = ledger.forget(storage)
+        role = before.role if before is not None else Role.TEMPORARIES
+        ledger.add(storage, role, self._phase(caller), self._line(caller))
+
+    def _run_unusual(
+        self, traits: Traits, args: Any, kwargs: dict[str, Any], caller: FrameType | None
+    ) -> Any:
+        effect = traits.effect
+        if effect is Effect.COMPOSITE:
+            with self:
+                return internals.decompose(traits.operator, *args, **kwargs)
+        if effect is Effect.RESIZES:
+            sizes = [(storage, storage.nbytes()) for storage in _storages((args[:1], kwargs))]
+        result = traits.call(*args, **kwargs)
+        if effect is Effect.DETACH:
+            if (leaf := internals.accumulating_leaf()) is not None:
+                self._note_gradient(leaf, result)
+        elif effect is Effect.RESIZES:
+            for storage, size in sizes:
+                if storage.nbytes() != size:
+                    self.resized(storage, caller)
+        elif effect is Effect.SETS_STORAGE:
+            if _library_caller(caller) in internals.REBUILD_CODES:
+                self._count(result, traits, (), caller)
+        elif effect is Effect.LIFTS:
+            # On CUDA, an optimizer's step counters stay on the host.
+            if result.dim() or self._phase(caller) is not Phase.OPTIMIZER:
+                self._count(result, traits, (), caller)
+        else:
+            inputs = {id(storage) for storage in _storages((args, kwargs))}
+            made = [x for x in internals.leaves(result) if id(_storage(x)) not in inputs]
+            self._count(made, traits, args, caller)
+        return result
+
+    def _count(self, result: Any, traits: Traits, args: Any, caller: FrameType | None) -> None:
+        phase = self._phase(caller)
+        role, may_replace = Role.TEMPORARIES, None
+        if torch.is_grad_enabled():
+            if internals.any_requires_grad(*args):
+                role = Role.ACTIVATIONS
+        elif phase is Phase.BACKWARD and traits.in_place_unobserved and _by_engine(caller):
+            may_replace = self.device.blocks.get(id(_storage(args[0])))
+        if traits.copies:
+            role = _role_of_copy(caller) or role
+        line = self._line(caller)
+        try:
+            for tensor in result if isinstance(result, list | tuple) else (result,):
+                storage = _storage(tensor)
+                ledger = None if storage is None else self._ledger(tensor, storage)
+                if storage is not None and ledger is not None and id(storage) not in ledger.blocks:
+                    ledger.add(storage, role, phase, line, may_replace)
+        finally:
+            result = tensor = storage = None  # a refusal's traceback holds this frame
+
+    def _ledger(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Ledger | None:
+        if tensor.is_cpu:
+            return self.host if self._on_cuda or hasattr(storage, HOST_MARK) else self.device
+        return self.device if self._on_cuda and tensor.is_cuda else None
+
+    def _phase(self, caller: FrameType | None) -> Phase:
+        stepping = self.step_code is not None and not torch.is_grad_enabled()
+        if stepping and any(frame.f_code is self.step_code for frame in frames(caller)):
+            return Phase.OPTIMIZER
+        return Phase.FORWARD if internals.backward_pass_id() == -1 else Phase.BACKWARD
+
+    def _line(self, caller: FrameType | None) -> Line | None:
+        line = None if caller is None else user_line(caller)
+        if line is None and threading.get_ident() != self._thread:
+            # CUDA runs backward on a thread of its own, while the user's thread waits.
+            return user_line(sys._current_frames().get(self._thread))
+        return line
+
+    def _note_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        self.set_role(gradient, Role.GRADIENTS)
+        if isinstance(leaf, torch.nn.Parameter):
+            self.set_role(leaf, Role.PARAMETERS)
+
+
+def _storage(value: Any) -> torch.UntypedStorage | None:
+    try:
+        return value.untyped_storage()
+    except (AttributeError, RuntimeError):  # not a tensor, or a sparse one
+        return None
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    return [storage for storage in map(_storage, internals.leaves(values)) if storage is not None]
+
+
+def _library_caller(caller: FrameType | None) -> CodeType | None:
+    """The code that called the operator, looking past the modes that trainfit stacks."""
+    for frame in frames(caller):
+        if not frame.f_globals.get("__name__", "").startswith(("trainfit.memory", "torch._ops")):
+            return frame.f_code
+    return None
+
+
+def _by_engine(caller: FrameType | None) -> bool:
+    code = _library_caller(caller)
+    return code is None or code is internals.ENGINE_CODE
+
+
+def _role_of_copy(caller: FrameType | None) -> Role | None:
+    if internals.accumulating_leaf() is not None and _by_engine(caller):
+        return Role.GRADIENTS
+    for frame in frames(caller):
+        if any(frame.f_code is code for code in internals.PARAMETER_CODES):
+            return Role.PARAMETERS
+        if is_user_file(frame.f_code.co_filename):
+            break
+    return None
