@@ -44,13 +44,16 @@ class CellFailed(Exception):
 
 
 class _Client(NotebookClient):
+    """Notes an error that an Output widget swallows, or a broken explorer would pass unseen."""
+
+    swallowed: dict[str, Any] | None = None
+
     def output(
         self, outs: list[NotebookNode], msg: dict[str, Any], display_id: str | None, cell_index: int
     ) -> NotebookNode | None:
         output = super().output(outs, msg, display_id, cell_index)
         if output is None and msg["msg_type"] == "error":
-            # An Output widget swallowed it, and a broken explorer would pass unseen.
-            raise CellExecutionError.from_cell_and_msg(self.nb.cells[cell_index], msg["content"])
+            self.swallowed = msg["content"]
         return output
 
 
@@ -97,10 +100,12 @@ def _environment(folder: str) -> dict[str, str]:
     }
 
 
-def _run_cell(client: NotebookClient, index: int) -> None:
+def _run_cell(client: _Client, index: int) -> None:
     count = client.code_cells_executed + 1
     try:
         client.execute_cell(client.nb.cells[index], index, execution_count=count)
+        if client.swallowed:
+            raise CellExecutionError.from_cell_and_msg(client.nb.cells[index], client.swallowed)
     except CellExecutionError as error:
         traceback = _COLOUR.sub("", error.traceback).rpartition("\n------------------\n")[2].strip()
         line = re.search(rf"In\[{count}\], line (\d+)", traceback)

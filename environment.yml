@@ -1,0 +1,27 @@
+# conda env create -f environment.yml && conda activate trainfit && trainfit start
+# conda-forge picks the CUDA build of PyTorch where it finds an NVIDIA driver.
+name: trainfit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch=2.13
+  - numpy
+  - matplotlib-base>=3.8
+  - ipywidgets>=8
+  - scikit-learn
+  - cloudpickle
+  - click>=8.1
+  - jupyterlab>=4
+  - nbgrader>=0.9.5,<0.10
+  - pytest
+  - pytest-xdist
+  - hypothesis
+  - ruff
+  - mypy
+  - hatchling>=1.27
+  - pip
+  - pip:
+      - import-linter
+      - --editable .
