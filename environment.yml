@@ -23,5 +23,5 @@ dependencies:
   - hatchling>=1.27
   - pip
   - pip:
-      - import-linter
+      - import-linter>=2.18
       - --editable .

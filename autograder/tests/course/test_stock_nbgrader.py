@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 
 import nbformat
 import pytest
@@ -27,6 +28,8 @@ def course(tmp_path):
 
 def nbgrader(course, *args):
     env = os.environ | {
+        # nbgrader runs `alembic` by name, and this environment may not be activated.
+        "PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"],
         "TRAINFIT_DEVICE": "cpu",
         "JUPYTER_CONFIG_DIR": str(course / "no-config"),
         "JUPYTER_DATA_DIR": str(course / "no-kernels"),
