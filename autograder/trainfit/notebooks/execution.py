@@ -71,6 +71,8 @@ def execute(notebook: NotebookNode) -> Cost:
             notebook,
             km=manager,
             timeout=_CELL_SECONDS,
+            iopub_timeout=_CELL_SECONDS,  # by default, output that is 4 seconds late is dropped
+            raise_on_iopub_timeout=True,
             record_timing=False,
             extra_arguments=["--IPKernelApp.log_level=ERROR"],
         )
