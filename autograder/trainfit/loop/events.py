@@ -18,6 +18,7 @@ class Parameter:
     """Stands for one tensor that could be trained. The recorder keeps its fields up to date."""
 
     name: str
+    shape: tuple[int, ...]
     in_model: bool = False  # part of a model that ran, and not since replaced there
     held: bool = False  # by an optimizer that has stepped
     received: bool = False  # has had a gradient
@@ -103,6 +104,13 @@ class Edited(Event):
 
     parameters: Parameters
     factor: float | None  # if all were multiplied by the same number
+
+
+@dataclass(frozen=True, slots=True)
+class Gone(Event):
+    """These tensors no longer exist, so a rule that collects parameters can let them go."""
+
+    parameters: Parameters
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ import torch
 
 from trainfit.loop import _torch
 from trainfit.loop.events import Parameter, Parameters
+from trainfit.loop.identity import IdentityMap
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EARLY_LOOKS = 8
@@ -66,11 +67,11 @@ class _Entry:
 
 class Ledger:
     def __init__(self) -> None:
-        self._entries: dict[int, _Entry] = {}
+        self._entries: dict[Parameter, _Entry] = {}
+        self._parameters: IdentityMap[Parameter] = IdentityMap()
 
     def find(self, tensor: torch.Tensor) -> Parameter | None:
-        entry = self._entries.get(id(tensor))
-        return entry.parameter if entry and entry.tensor() is tensor else None
+        return self._parameters.get(tensor)
 
     def add(self, tensor: torch.Tensor) -> Parameter | None:
         """Start to watch a tensor, if it is not watched yet. None if it cannot be."""
@@ -78,19 +79,25 @@ class Ledger:
             return parameter
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta:
             return None
-        parameter = Parameter(f"a tensor of shape {tuple(tensor.shape)}")
-        self._entries[id(tensor)] = _Entry(weakref.ref(tensor), parameter)
-        return parameter
+        parameter = Parameter(f"a tensor of shape {tuple(tensor.shape)}", tuple(tensor.shape))
+        self._entries[parameter] = _Entry(weakref.ref(tensor), parameter)
+        return self._parameters.put(tensor, parameter)
 
     def forget(self, tensor: torch.Tensor) -> None:
-        self._entries.pop(id(tensor), None)
+        if parameter := self._parameters.pop(tensor):
+            del self._entries[parameter]
+            parameter.moved = True  # it can no longer be said to stand still
+
+    def sweep(self) -> Parameters:
+        """Drop and return the parameters whose tensors are gone."""
+        dead = [parameter for parameter, entry in self._entries.items() if entry.tensor() is None]
+        for parameter in dead:
+            del self._entries[parameter]
+        return frozenset(dead)
 
     def _alive(self) -> Iterator[tuple[_Entry, torch.Tensor]]:
-        for key, entry in list(self._entries.items()):
-            tensor = entry.tensor()
-            if tensor is None or not tensor.is_leaf:
-                del self._entries[key]
-            else:
+        for entry in self._entries.values():
+            if (tensor := entry.tensor()) is not None and tensor.is_leaf:
                 yield entry, tensor
 
     def touched(self) -> bool:

@@ -120,6 +120,8 @@ class Recorder:
 
     def _catch_up(self, site: events.Site) -> None:
         """Tell what was done to the gradients since the last look, by whatever means."""
+        if gone := self._ledger.sweep():
+            self._emit(events.Gone(site, gone))
         changes = self._ledger.look()
         if cleared := frozenset(change.parameter for change in changes if not change.after):
             self._emit(events.Cleared(self._zero_grad_site or site, cleared))

@@ -1,0 +1,190 @@
+"""Training and validation, each done in the other's mode."""
+
+from dataclasses import dataclass, field
+
+from trainfit.loop import events
+from trainfit.loop.events import Forward, Model, Site
+from trainfit.loop.models import BATCH_NORM, OWN_CODE
+from trainfit.loop.rules.base import Recent, Rule, counted, listed
+
+
+def _is_trained(model: Model) -> bool:
+    return any(parameter.held or parameter.moved for parameter in model.parameters)
+
+
+@dataclass
+class _Modes:
+    trained_in_train_mode: bool = False
+    evaluated: bool = False  # after training began
+    came_back: bool = False  # to training mode, after being evaluated
+    chosen: bool = False  # eval() was called for a training pass itself
+    eval_forwards: int = 0  # those not yet matched with a backward
+    suspect: Forward | None = None
+
+
+class TrainingInEvalMode(Rule):
+    """Certain when the first validation's eval() is never undone. Otherwise it may be meant."""
+
+    name = "training-in-eval-mode"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.models: Recent[Model, _Modes] = Recent(_Modes)
+
+    def on_forward(self, event: Forward) -> None:
+        if not event.training and event.layers_evaluating:
+            self.models[event.model].eval_forwards += 1
+
+    def on_backward(self, event: events.Backward) -> None:
+        for forward in event.forwards:
+            if event.received.isdisjoint(forward.model.parameters):
+                continue
+            modes = self.models[forward.model]
+            modes.eval_forwards -= not forward.training and bool(forward.layers_evaluating)
+            modes.evaluated |= modes.trained_in_train_mode and modes.eval_forwards > 0
+            if forward.training or forward.layers_training:
+                modes.came_back |= modes.evaluated
+                modes.trained_in_train_mode = True
+                modes.eval_forwards, modes.suspect = 0, None
+            elif forward.layers_evaluating:
+                modes.chosen |= forward.mode_just_set
+                modes.suspect = forward
+
+    def on_cleared(self, event: events.Cleared) -> None:
+        for model, modes in self.models.items():
+            if modes.suspect and not event.parameters.isdisjoint(model.parameters):
+                modes.suspect = None
+
+    def on_step(self, event: events.Step) -> None:
+        for model, modes in self.models.items():
+            if not modes.suspect or event.live.isdisjoint(model.parameters):
+                continue
+            forward, modes.suspect = modes.suspect, None
+            forgotten = modes.evaluated and not (modes.came_back or modes.chosen)
+            self.report(
+                forward.site,
+                f"{model.name} is trained here in eval mode"
+                f"{', left on since it was validated' if forgotten else ''}, so its "
+                f"{listed(sorted(forward.layers_evaluating))} ran as for inference. "
+                "Call model.train() before training, and again after each validation.",
+                certain=forgotten and forward.layers_evaluating != {OWN_CODE},
+            )
+
+
+@dataclass
+class _Passes:
+    """Runs of no-grad forwards from one place. A backward ends a run."""
+
+    first: Forward | None = None
+    backwards: int = -1  # when the current run began
+    inputs: set[int | None] = field(default_factory=set)  # the first few of the current run
+    longest: int = 0
+    runs: int = 0
+    every_step: bool = False
+    steps: int = 0
+    repeats_inputs: bool = False
+    chosen: bool = False
+
+
+class ValidationInTrainMode(Rule):
+    """No-grad forwards in training mode, less the many loops that have a reason for them.
+
+    MC dropout repeats its input or asks for the mode; a teacher is not trained; pseudo-labels
+    come with every step; a generator feeds another model; recalibration ignores its output.
+    """
+
+    name = "validation-in-train-mode"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes: Recent[tuple[Site, Model], _Passes] = Recent(_Passes)
+        self.feeds_another: Recent[Model, bool] = Recent(bool)
+        self.backwards = self.steps = 0
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.backwards += 1
+        models = [forward.model for forward in event.forwards if forward.model.parameters]
+        for model in models:
+            self.feeds_another[model] |= model is not models[-1]
+
+    def on_step(self, event: events.Step) -> None:
+        self.steps += 1
+
+    def on_forward(self, event: Forward) -> None:
+        if event.grad_enabled or not (event.training and event.layers_training):
+            return
+        if event.output_ignored:
+            return
+        passes = self.passes[event.site, event.model]
+        passes.first = passes.first or event
+        if passes.backwards != self.backwards:
+            close = self.backwards - passes.backwards < 2 or (
+                self.steps > 0 and self.steps - passes.steps < 2
+            )
+            passes.every_step |= passes.runs > 0 and close
+            passes.backwards, passes.steps = self.backwards, self.steps
+            passes.runs += 1
+            passes.inputs.clear()
+        passes.chosen |= event.mode_just_set
+        passes.repeats_inputs |= event.inputs in passes.inputs
+        if len(passes.inputs) < 256:
+            passes.inputs.add(event.inputs)
+        passes.longest = max(passes.longest, len(passes.inputs))
+
+    def on_end(self, event: events.End) -> None:
+        for (site, model), passes in self.passes.items():
+            if not passes.first or passes.repeats_inputs:
+                continue
+            if self.backwards and not any(p.received for p in model.parameters):
+                continue
+            layers = passes.first.layers_training
+            pollutes = BATCH_NORM in layers
+            sustained = passes.longest > 1 or (pollutes and passes.runs > 1)
+            between_epochs = passes.runs > 1 and not passes.every_step and _is_trained(model)
+            doubtful = passes.chosen or self.feeds_another.get(model) or layers == {OWN_CODE}
+            harm = "its running statistics learn from this data" if pollutes else "results vary"
+            self.report(
+                site,
+                f"{model.name} runs here without gradients but with {listed(sorted(layers))} in "
+                f"training mode, so {harm}. If this is validation, call model.eval() before it "
+                "and model.train() after it.",
+                certain=sustained and between_epochs and not doubtful,
+            )
+
+
+@dataclass
+class _Unused:
+    backwards_before: int = -1
+    run: int = 0  # forwards with no backward between them
+    longest: int = 0
+    training: bool = False
+
+
+class GraphsBuiltInValidation(Rule):
+    name = "graphs-built-in-validation"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unused: Recent[tuple[Site, Model], _Unused] = Recent(_Unused)
+
+    def on_unused_graph(self, event: events.UnusedGraph) -> None:
+        if not event.forward.model.parameters:
+            return
+        unused = self.unused[event.site, event.forward.model]
+        unused.run = unused.run + 1 if unused.backwards_before == event.backwards_before else 1
+        unused.backwards_before = event.backwards_before
+        unused.longest = max(unused.longest, unused.run)
+        unused.training |= event.forward.training
+
+    def on_end(self, event: events.End) -> None:
+        for (site, model), unused in self.unused.items():
+            if unused.training and unused.longest < 2:
+                continue
+            self.report(
+                site,
+                f"{model.name} built {counted(unused.longest, 'graph')} here"
+                f"{', in training mode,' if unused.training else ''} that no backward used, and "
+                "saved its activations for nothing. Validate under torch.no_grad() as well as "
+                "model.eval(), which does not stop autograd.",
+                certain=unused.longest > 1 and not unused.training and _is_trained(model),
+            )

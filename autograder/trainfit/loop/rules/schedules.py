@@ -1,0 +1,156 @@
+"""Learning-rate schedules on the wrong clock."""
+
+import math
+from dataclasses import dataclass
+
+from trainfit.loop import events
+from trainfit.loop.events import Scheduler, SchedulerStep
+from trainfit.loop.rules.base import Recent, Rule, counted
+
+_DEAD_RATE = 1e-6  # of the peak
+
+
+@dataclass
+class _Updates:
+    """One optimizer's clock."""
+
+    count: int = 0
+    peak_rate: float = 0.0
+    at_peak: int = 0
+    dead: int = 0
+    epochs: int = 0  # passes over a DataLoader in which it stepped
+    loader_pass: int = 0
+
+
+@dataclass
+class _Ticks:
+    first: SchedulerStep | None = None
+    last: SchedulerStep | None = None
+    count: int = 0
+    updates_at_last: int = 0
+    led: bool = False  # its first step came before any update, even a skipped one
+
+
+class _ScheduleRule(Rule):
+    """Compares each scheduler's clock with its optimizer's, at the end."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.updates: Recent[events.Optimizer, _Updates] = Recent(_Updates)
+        self.ticks: Recent[Scheduler, _Ticks] = Recent(_Ticks)
+        self.loader_passes = 0
+        self.overflows = 0  # each may have made a GradScaler skip a step
+        self.completed = False
+
+    def on_loader_pass(self, event: events.LoaderPass) -> None:
+        self.loader_passes += 1
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.overflows += not event.finite
+
+    def on_step(self, event: events.Step) -> None:
+        updates = self.updates[event.optimizer]
+        updates.count += 1
+        updates.epochs += updates.loader_pass != self.loader_passes
+        updates.loader_pass = self.loader_passes
+        if event.rate is not None:
+            if event.rate > updates.peak_rate:
+                updates.peak_rate, updates.at_peak = event.rate, updates.count
+            updates.dead += event.rate < _DEAD_RATE * updates.peak_rate
+
+    def on_scheduler_step(self, event: SchedulerStep) -> None:
+        ticks = self.ticks[event.scheduler]
+        updates = self.updates[event.scheduler.optimizer].count
+        if ticks.first is None:
+            ticks.first = event
+            ticks.led = not (updates or event.optimizer_has_stepped or self.overflows)
+        ticks.last, ticks.updates_at_last = event, updates
+        ticks.count += 1
+
+    def on_end(self, event: events.End) -> None:
+        self.completed = event.completed
+        for scheduler, ticks in self.ticks.items():
+            updates = self.updates.get(scheduler.optimizer)
+            if ticks.last and updates and updates.count:
+                self.judge(ticks.last, ticks, updates)
+
+    def judge(self, last: SchedulerStep, ticks: _Ticks, updates: _Updates) -> None:
+        raise NotImplementedError
+
+
+class SchedulerBeforeOptimizer(_ScheduleRule):
+    name = "scheduler-before-optimizer"
+
+    def judge(self, last: SchedulerStep, ticks: _Ticks, updates: _Updates) -> None:
+        first = ticks.first
+        if not first or not ticks.led or first.given_position or first.position != 1:
+            return
+        # A resumed run winds its scheduler forward first, and from another line.
+        if first.site.line == last.site.line:
+            self.report(
+                last.site,
+                f"{last.scheduler.name} took its first step before the optimizer had taken any, "
+                "so the schedule's first rate is never used and every later one comes early. "
+                "Call scheduler.step() after optimizer.step().",
+                certain=0 < ticks.updates_at_last < updates.count,
+            )
+
+
+class SchedulerTooFast(_ScheduleRule):
+    """Stepped with every batch, though sized in epochs or in accumulated updates."""
+
+    name = "scheduler-too-fast"
+
+    def judge(self, last: SchedulerStep, ticks: _Ticks, updates: _Updates) -> None:
+        if last.given_position or ticks.count < updates.count - 1 or updates.count < 2:
+            return
+        name, horizon = last.scheduler.name, last.scheduler.horizon
+        fix = "Step it once per epoch, or size it in updates."
+        if horizon and last.position >= 1.5 * horizon:
+            per_micro_batch = horizon == updates.count
+            # A cosine of one epoch's length is a known way to get cycles.
+            per_batch = horizon == updates.epochs and horizon**2 != updates.count
+            self.report(
+                last.site,
+                f"{name} is sized for {counted(horizon, 'step')} but took {last.position:,}, "
+                f"while the optimizer took {updates.count:,}. "
+                + ("Step it only when the optimizer steps." if per_micro_batch else fix),
+                certain=self.completed and horizon > 1 and (per_micro_batch or per_batch),
+            )
+        elif updates.dead > updates.count / 2:
+            self.report(
+                last.site,
+                f"{name} is stepped with every update, and {updates.dead:,} of the "
+                f"{updates.count:,} updates ran at under a millionth of the peak rate. {fix}",
+                certain=True,
+            )
+
+
+class SchedulerTooSlow(_ScheduleRule):
+    """Stepped once per epoch, though sized in updates."""
+
+    name = "scheduler-too-slow"
+
+    def judge(self, last: SchedulerStep, ticks: _Ticks, updates: _Updates) -> None:
+        if last.given_position or 2 * ticks.count > ticks.updates_at_last:
+            return
+        name, horizon = last.scheduler.name, last.scheduler.horizon
+        fix = "A schedule sized in updates is stepped after every optimizer.step()."
+        if horizon and 2 * last.position <= horizon:
+            sized_in_updates = 0 <= horizon - updates.count <= self.overflows
+            if sized_in_updates or name == "OneCycleLR" or horizon % updates.count == 0:
+                self.report(
+                    last.site,
+                    f"{name} is sized for {counted(horizon, 'step')} but took "
+                    f"{last.position:,}, while the optimizer took {updates.count:,}. {fix}",
+                    certain=sized_in_updates and self.completed,
+                )
+        elif ticks.count > 1 and self.completed:
+            last_epoch = updates.count - math.ceil(updates.count / ticks.count)
+            if updates.at_peak > last_epoch:
+                self.report(
+                    last.site,
+                    f"{name} took {counted(ticks.count, 'step')} in {updates.count:,} updates, "
+                    f"and the rate was still warming up when training ended. {fix}",
+                    certain=False,
+                )
