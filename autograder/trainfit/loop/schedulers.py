@@ -11,6 +11,7 @@ from trainfit.loop import _torch
 def classes_with_own_step(base: type = LRScheduler) -> Iterator[type]:
     if "step" in vars(base):
         yield base
+    subclass: type
     for subclass in base.__subclasses__():
         yield from classes_with_own_step(subclass)
 
