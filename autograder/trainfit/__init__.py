@@ -20,7 +20,6 @@ __all__ = ["check", "device", "expect", "format_bytes", "measure", "views", "wor
 __getattr__, __dir__ = lazy_names(
     globals(),
     {
-        "trainfit": ["views", "workloads"],
         "trainfit.checks": ["expect"],
         "trainfit.devices": ["device"],
         "trainfit.memory.meter": ["measure"],

@@ -1,21 +1,28 @@
 """Let a package offer names whose modules are imported on first use."""
 
+import pkgutil
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 
 def lazy_names(
-    namespace: dict[str, Any], homes: dict[str, list[str]]
+    namespace: dict[str, Any], homes: dict[str, list[str]] | None = None
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A module's `__getattr__` and `__dir__`. `homes` lists what each other module supplies."""
-    home_of = {name: home for home, names in homes.items() for name in names}
+    """A package's `__getattr__` and `__dir__`, offering its submodules and the names in `homes`."""
+    package = namespace["__name__"]
+    home_of = {name: home for home, names in (homes or {}).items() for name in names}
+
+    def submodules() -> set[str]:
+        found = pkgutil.iter_modules(namespace["__path__"])
+        return {module.name for module in found if not module.name.startswith("_")}
 
     def load(name: str) -> Any:
-        if name not in home_of:
-            raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
-        found = vars(import_module(home_of[name]))
-        namespace[name] = found[name] if name in found else import_module(f"{home_of[name]}.{name}")
-        return namespace[name]
+        if name in home_of:
+            namespace[name] = getattr(import_module(home_of[name]), name)
+            return namespace[name]
+        if name in submodules():
+            return import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
-    return load, lambda: sorted({*namespace, *home_of})
+    return load, lambda: sorted({*namespace, *home_of, *submodules()})

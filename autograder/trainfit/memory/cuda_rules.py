@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainfit.memory import internals
+from trainfit.patching import wrapped
 
 # CUDA's autocast lists, by policy. Whatever else it has a rule for runs in float32.
 _LOW_PRECISION = {
@@ -41,18 +42,32 @@ def cuda_rules() -> Iterator[None]:
         return
     with ExitStack() as stack:
         kernels = stack.enter_context(internals.temporary_kernels())
-        for name, kernel in _autocast_kernels().items():
-            kernels.impl(name, kernel, "AutocastCPU")
-        with warnings.catch_warnings(action="ignore"):  # torch warns of replaced kernels
-            for name in _LEFT_ALONE:
-                kernels.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
         kernels.impl("dropout", _dropout, "AutogradCPU")
         stack.enter_context(internals.foreach_by_default_on_cpu())
+
+        # Registering the lists takes a millisecond, so it waits until autocast is used.
+        register = cache(partial(_register_autocast, kernels))
+
+        def set_enabled(original: Callable[..., None], *args: Any) -> None:
+            register()
+            original(*args)
+
+        stack.enter_context(wrapped(torch, "set_autocast_enabled", set_enabled))
+        if torch.is_autocast_enabled("cpu"):
+            register()
         _active = True
         try:
             yield
         finally:
             _active = False
+
+
+def _register_autocast(kernels: torch.library.Library) -> None:
+    for name, kernel in _autocast_kernels().items():
+        kernels.impl(name, kernel, "AutocastCPU")
+    with warnings.catch_warnings(action="ignore"):  # torch warns of replaced kernels
+        for name in _LEFT_ALONE:
+            kernels.impl(name, torch.library.fallthrough_kernel, "AutocastCPU")
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:

@@ -21,6 +21,7 @@ class Ledger:
         self.current = 0
         self.peak = 0
         self.refused: int | None = None
+        self.refused_after = 0
         self.history = History()
         self.blocks: dict[int, Block] = {}  # by the id of the storage
         self.undecided: tuple[Block, Block] | None = None
@@ -86,7 +87,7 @@ class Ledger:
         """Raise as CUDA would, unless `size` more bytes fit the budget."""
         if self.budget is None or self.current + size <= self.budget:
             return
-        self.refused = size
+        self.refused, self.refused_after = size, len(self.history)
         raise torch.OutOfMemoryError(
             f"CUDA out of memory. Tried to allocate {format_bytes(size)}. "
             f"GPU 0 has a total capacity of {format_bytes(self.budget)} "

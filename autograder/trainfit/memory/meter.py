@@ -75,7 +75,11 @@ class Meter:
             self._note_state(optimizer)
         usage = self._ledger.history.usage()
         return replace(
-            usage, marks=tuple(self._marks), budget=self.budget, refused=self._ledger.refused
+            usage,
+            marks=tuple(self._marks),
+            budget=self.budget,
+            refused=self._ledger.refused,
+            refused_after=self._ledger.refused_after,
         )
 
     @property
@@ -165,7 +169,7 @@ class Meter:
             stack.enter_context(follow_cuda_rules())
 
     def _register(self, module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
-        if not nn.parameter.is_lazy(tensor):
+        if tensor is not None and not nn.parameter.is_lazy(tensor):
             self._tracer.set_role(tensor, Role.PARAMETERS)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -19,7 +19,7 @@ HOST_MARK = "_trainfit_on_host"
 _MOVES = {torch.Tensor.to, torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.type_as}
 _CONVERSIONS = {torch.as_tensor, torch.asarray}
 _TO_NUMPY = {torch.Tensor.numpy, torch.Tensor.__array__}
-_GET_DEVICE = torch.Tensor.device.__get__  # type: ignore[attr-defined]
+_GET_DEVICE = torch.Tensor.device.__get__
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 _MAY_MIX = {
     *("copy_", "_foreach_copy_", "set_", "is_same_size", "_has_compatible_shallow_copy_type"),

@@ -1,4 +1,4 @@
-"""Size a result before making it, so that a huge request meets the budget and not the host's RAM."""
+"""Size a result before making it, so that a huge request meets the budget, not the host's RAM."""
 
 import math
 from collections.abc import Hashable

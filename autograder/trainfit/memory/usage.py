@@ -50,6 +50,7 @@ class Usage:
     marks: tuple[tuple[int, str], ...] = ()
     budget: int | None = None
     refused: int | None = None  # the last request that went past the budget
+    refused_after: int = 0  # the event that it followed
 
     @property
     def peak(self) -> int:

@@ -58,6 +58,8 @@ def tidy(outputs: list[NotebookNode], scrub: Callable[[str], str]) -> list[Noteb
     for output in outputs:
         if _WIDGET in output.get("data", {}):
             continue
+        if "image/png" in output.get("data", {}):
+            output.data.pop("text/html", None)  # the same picture again
         if output.output_type != "stream":
             kept += [*(streams.pop(name) for name in sorted(streams, reverse=True)), output]
         elif output.name in streams:

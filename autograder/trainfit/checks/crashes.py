@@ -1,0 +1,86 @@
+"""Explain an exception from an answer, quoting the student's own lines and no others."""
+
+import traceback
+from collections.abc import Callable
+
+from trainfit.callsite import Line, is_user_file
+from trainfit.checks.failures import MemoryEvidence, NotYet
+from trainfit.memory.placement import MixedDevices, NotOnHost
+from trainfit.workloads.runs import RanOutOfMemory
+
+_LONGEST_ERROR = 600
+_MOST_LINES = 4
+
+_ON_HOST = (
+    "tensor-on-host",
+    "A tensor or a layer was left on the host, which fails on a GPU. Batches from a loader, new "
+    "tensors and new layers all start there: move them to the model's device.",
+)
+# Words in PyTorch's error, the mistake's name, and the advice.
+_KNOWN = (
+    ("to be on the same device", *_ON_HOST),
+    ("must be on the same device", *_ON_HOST),
+    ("weight type (torch.cuda", *_ON_HOST),
+    ("Use Tensor.cpu()", "numpy-on-device", "NumPy cannot read a GPU's memory."),
+    (
+        "backward through the graph a second time",
+        "graph-reused",
+        "backward frees its graph. A loss or a state from an earlier pass is part of this one.",
+    ),
+    (
+        "does not require grad and does not have a grad_fn",
+        "graph-cut",
+        "The loss has no graph: it was detached, rebuilt from a number, or made under no_grad.",
+    ),
+    (
+        "modified by an inplace operation",
+        "changed-before-backward",
+        "Something that backward needs changed after forward. Did the optimizer step in between?",
+    ),
+)
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    """The error and those that led to it."""
+    links: list[BaseException] = []
+    while error is not None and not any(error is link for link in links):
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links
+
+
+def is_stub(error: BaseException) -> bool:
+    """Whether the student's own code raised NotImplementedError, and not PyTorch."""
+    lines = _lines(error)
+    return (
+        isinstance(error, NotImplementedError)
+        and is_user_file(lines[-1].file)
+        and not str(error).startswith(("Could not run", '"'))  # a missing kernel
+    )
+
+
+def explain(error: BaseException, may_quote: Callable[[str], bool]) -> NotYet:
+    evidence = None
+    if isinstance(error, RanOutOfMemory) and error.__cause__ is not None:
+        evidence, error = MemoryEvidence(error.usage, error.usage.budget), error.__cause__
+    own = [line for line in _lines(error) if may_quote(line.file)]
+    kind = type(error).__mro__[isinstance(error, MixedDevices | NotOnHost)]  # as CUDA names it
+    text = f"{kind.__name__}: {error}".removesuffix(": ")
+    if len(text) > _LONGEST_ERROR:
+        text = f"{text[:_LONGEST_ERROR]} ..."
+    mistake, advice = next(
+        ((name, advice) for words, name, advice in _KNOWN if words in str(error)),
+        ("out-of-memory" if evidence else "raised", ""),
+    )
+    opening = "Your code raised an error:" if own else "Using your answer raised an error:"
+    if not own and not advice:
+        advice = "Compare its arguments, and what it returns, with the task."
+    quoted = (f"  {line}" for line in own[-_MOST_LINES:])
+    return NotYet(opening, *quoted, text, advice, mistake=mistake, evidence=evidence)
+
+
+def _lines(error: BaseException) -> list[Line]:
+    return [
+        Line(frame.f_code.co_filename, number, frame.f_code.co_name)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+    ]

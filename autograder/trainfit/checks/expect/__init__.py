@@ -1,0 +1,30 @@
+"""What a check can require of a run. Each function returns, or raises with a diagnosis.
+
+Expectations that belong to one lesson are in a submodule, such as `expect.accumulation`.
+"""
+
+from trainfit.checks.expect.budgets import flops_below, no_graph, peak_below
+from trainfit.checks.expect.state import (
+    buffers_kept,
+    modes_kept,
+    same_buffers,
+    same_gradients,
+    same_parameters,
+)
+from trainfit.checks.expect.values import cannot_run, same_result, that
+from trainfit.lazy import lazy_names
+
+__all__ = [
+    "buffers_kept",
+    "cannot_run",
+    "flops_below",
+    "modes_kept",
+    "no_graph",
+    "peak_below",
+    "same_buffers",
+    "same_gradients",
+    "same_parameters",
+    "same_result",
+    "that",
+]
+__getattr__, __dir__ = lazy_names(globals())

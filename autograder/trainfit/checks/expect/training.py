@@ -1,0 +1,49 @@
+"""Expectations on schedules and optimizers."""
+
+import math
+
+from trainfit.checks.diagnosis import blame
+from trainfit.checks.expect.values import that
+from trainfit.workloads.runs import Run
+
+
+def same_schedule(run: Run, oracle: Run, advice: str = "") -> None:
+    """The optimizer stepped as often as the oracle's, each time at the same learning rate."""
+    got, wanted = run.notes["rates"], oracle.notes["rates"]
+
+    def matches(other: Run) -> bool:
+        theirs = other.notes["rates"]
+        return len(got) == len(theirs) and all(map(_same_rate, got, theirs))
+
+    if len(got) != len(wanted):
+        measured = f"You made {len(got)} updates, and {len(wanted)} are needed."
+        raise blame(measured, run, oracle, matches, "wrong-update-count")
+    if not matches(oracle):
+        first = [*map(_same_rate, got, wanted)].index(False)
+        shown = slice(max(first - 2, 0), first + 4)
+        measured = (
+            f"Update {first} (counting from 0) has the wrong learning rate. "
+            f"From update {shown.start} on:\n"
+            f"  yours   {_row(got[shown])}\n  wanted  {_row(wanted[shown])}"
+        )
+        raise blame(measured, run, oracle, matches, "wrong-schedule", advice)
+    steps, needed = (x.notes.get("scheduler_steps") for x in (run, oracle))
+    that(
+        steps == needed,
+        f"The scheduler stepped {steps} times for {needed} updates, "
+        "so the next epoch would start at the wrong rate.",
+        "wrong-schedule",
+    )
+
+
+def usable_head(run: Run) -> None:
+    """The answer left a head of the right shape, and returned an optimizer."""
+    that("unusable" not in run.notes, run.notes.get("unusable", ""), "unusable-head")
+
+
+def _same_rate(got: float, wanted: float) -> bool:
+    return math.isclose(got, wanted, rel_tol=1e-4)
+
+
+def _row(rates: list[float]) -> str:
+    return "  ".join(f"{rate:<8.3g}" for rate in rates).rstrip()

@@ -1,0 +1,103 @@
+"""`trainfit prove`."""
+
+import json
+import os
+import statistics
+import textwrap
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from trainfit import content
+from trainfit.cli._options import device_option, json_option
+from trainfit.errors import TrainfitError
+from trainfit.settings import DEVICE_VARIABLE, SECRET_VARIABLE
+from trainfit.sources import read_sheet
+from trainfit.units import format_bytes
+
+if TYPE_CHECKING:
+    from trainfit.proof import Trial
+
+
+@click.command()
+@click.argument("sheets", nargs=-1, metavar="[SHEET]...")
+@device_option
+@json_option
+@click.option("--exercise", metavar="ID", help="Prove this exercise alone.")
+@click.option(
+    "--secret", envvar=SECRET_VARIABLE, default="", help="Vary the data, as a class does."
+)
+@click.option("--verbose", "-v", is_flag=True, help="Print every diagnosis.")
+def command(
+    sheets: tuple[str, ...],
+    device: str,
+    as_json: bool,
+    exercise: str | None,
+    secret: str,
+    verbose: bool,
+) -> None:
+    """Show that starters fail, right answers pass, and wrong ones fail as they should.
+
+    A SHEET is a name, a number, or the path of a source. With none, all are proved.
+    """
+    paths = [content.find_sheet(name) for name in sheets] or content.sheet_sources()
+    chosen = [read_sheet(path) for path in paths]
+    ids = [found.id for sheet in chosen for found in sheet.exercises]
+    if not ids or exercise not in (None, *ids):
+        raise TrainfitError(f"No such exercise to prove. Those found: {', '.join(ids) or 'none'}.")
+
+    import torch
+
+    from trainfit import devices
+    from trainfit.proof import prove
+
+    kind = devices.device(device).type
+    os.environ.update({DEVICE_VARIABLE: kind, SECRET_VARIABLE: secret})
+    if not as_json:
+        card = torch.cuda.get_device_name() if kind == "cuda" else "the CPU"
+        click.echo(f"torch {torch.__version__} on {card}")
+    trials = []
+    for sheet in chosen:
+        if not as_json:
+            click.echo(f"\n{sheet.name}")
+        for trial in prove(sheet, exercise):
+            trials.append(trial)
+            if not as_json:
+                click.echo(_row(trial, verbose))
+    if as_json:
+        rows = [asdict(trial) | {"ok": trial.ok, "device": kind} for trial in trials]
+        click.echo(json.dumps(rows, indent=2))
+    else:
+        click.echo(_summary(trials))
+    if not all(trial.ok for trial in trials):
+        raise SystemExit(1)
+
+
+def _row(trial: "Trial", verbose: bool) -> str:
+    notes = [trial.mistake or ("" if trial.failed_at is None else trial.outcome)]
+    for quantity in ("memory", "FLOPs"):
+        if (used := trial.used(quantity)) is not None:
+            notes.append(f"{quantity} {used:.0%} of budget")
+    for margin in trial.margins[-1:]:
+        if margin.cuda_peak is not None:
+            sizes = format_bytes(margin.measured), format_bytes(margin.cuda_peak)
+            notes.append("meter {}, max_memory_allocated {}".format(*sizes))
+    status = "ok  " if trial.ok else "FAIL"
+    row = f"  {status} {trial.id:<24} {trial.kind:<7} line {trial.line:<4} {trial.seconds:5.2f}s  "
+    detail = trial.problem or (trial.message if verbose else "")
+    row += ", ".join(filter(None, notes))
+    return "\n".join(filter(None, [row.rstrip(), textwrap.indent(detail, " " * 9)]))
+
+
+def _summary(trials: list["Trial"]) -> str:
+    kinds = Counter(trial.kind for trial in trials)
+    seconds = [trial.check_seconds for trial in trials]
+    failed = sum(not trial.ok for trial in trials)
+    return (
+        f"\n{kinds['answer']} exercises, {kinds['wrong']} wrong answers, "
+        f"{kinds['right']} other right answers\n"
+        f"visible checks: median {statistics.median(seconds):.2f} s, slowest {max(seconds):.2f} s\n"
+        f"{len(trials) - failed} passed, {failed} failed"
+    )

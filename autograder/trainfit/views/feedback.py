@@ -1,0 +1,44 @@
+"""`check`, as notebooks use it: the verdict in words, and a picture where memory is the fault."""
+
+import sys
+
+from trainfit.checks.block import Check
+from trainfit.checks.failures import MemoryEvidence
+from trainfit.units import format_bytes
+from trainfit.verdict import Margin, Outcome, Verdict
+from trainfit.views.memory import timeline
+
+
+class check(Check):
+    """Judge an answer by the expectations inside a `with` block. Anything but a pass raises."""
+
+    def show(self, result: Verdict, evidence: MemoryEvidence | None) -> None:
+        if result.outcome is Outcome.PASSED:
+            print(result)
+        for quantity in dict.fromkeys(margin.quantity for margin in result.margins):
+            margins = (margin for margin in result.margins if margin.quantity == quantity)
+            tightest = max(margins, key=lambda margin: margin.used)
+            if result.outcome is Outcome.PASSED or tightest.cuda_peak is not None:
+                print(f"  {_describe(tightest)}")
+        if evidence is not None and _in_notebook():
+            from IPython.display import display
+
+            title = f"Memory while your {result.exercise} ran"
+            display(timeline(evidence.usage, title, budget=evidence.budget))
+
+
+def _describe(margin: Margin) -> str:
+    if margin.quantity != "memory":
+        return f"{margin.quantity}: {margin.used:.0%} of the budget"
+    text = f"peak {format_bytes(margin.measured)}, {margin.used:.0%} of the budget"
+    if margin.cuda_peak is None:
+        return text
+    return (
+        f"{text} (torch.cuda.max_memory_allocated: {format_bytes(margin.cuda_peak)}, "
+        "with workspaces and the notebook's other tensors)"
+    )
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and ipython.get_ipython() is not None

@@ -1,0 +1,174 @@
+"""Draw what the meter found."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from trainfit.memory.meter import Meter
+from trainfit.memory.usage import Phase, Role, Usage
+from trainfit.units import format_bytes, unit_for
+from trainfit.views.style import (
+    ALARM,
+    BACKING,
+    FAINT,
+    INK,
+    Picture,
+    fill_style,
+    new_figure,
+    picture,
+    styled,
+)
+
+_ROLE_STYLE = dict(zip(Role, map(fill_style, (0, 1, 2, 3, 4)), strict=True))
+_PHASE_SHADE = {Phase.BACKWARD: "#E9E9E9", Phase.OPTIMIZER: "#C9DDEB"}
+_MOST_SHADED_SPANS = 120  # more would be a blur
+
+
+def timeline(measured: Meter | Usage, title: str = "", *, budget: int | None = None) -> Picture:
+    """Memory over time, stacked by role, with the budget if there is one."""
+    usage = _usage(measured)
+    return timelines({title or f"Peak {format_bytes(usage.peak)}": usage}, budget=budget)
+
+
+@styled
+def timelines(measured: Mapping[str, Meter | Usage], *, budget: int | None = None) -> Picture:
+    """Timelines side by side on one scale, each under its own title."""
+    usages = {title: _usage(value) for title, value in measured.items()}
+    figure, grid = new_figure(ncols=len(usages), sharey=True, squeeze=False)
+    top = max(max(_reach(usage), budget or usage.budget or 0) for usage in usages.values())
+    unit_name, unit = unit_for(top)
+    shaded: set[Phase] = set()
+    for axes, (title, usage) in zip(grid[0], usages.items(), strict=True):
+        _draw_stack(axes, usage, unit)
+        shaded |= _shade_phases(axes, usage)
+        _draw_landmarks(axes, usage, unit, budget or usage.budget)
+        axes.set(title=title, xlabel="time, in allocations and releases", xticks=[])
+        axes.set_ylim(0, 1.16 * max(top, 1) / unit)
+    grid[0][0].set_ylabel(unit_name)
+    points = [point for usage in usages.values() for point in usage.timeline]
+    present = [role for n, role in enumerate(Role) if any(p.by_role[n] for p in points)]
+    shades = [
+        Patch(color=_PHASE_SHADE[p], label=f"during {p}") for p in _PHASE_SHADE if p in shaded
+    ]
+    figure.legend(handles=[*_role_keys(reversed(present)), *shades], loc="outside right center")
+    described = (f"{title}: {_describe(usage)}" for title, usage in usages.items())
+    return picture(figure, f"Memory over time. {' '.join(described)}")
+
+
+@styled
+def roles(measured: Mapping[str, Meter | Usage], title: str, budget: int | None = None) -> Picture:
+    """One bar for each run, showing what its peak is made of."""
+    usages = {label: _usage(value) for label, value in measured.items()}
+    figure, axes = new_figure(height=1.5 + 0.38 * len(usages))
+    peaks = [usage.peak for usage in usages.values()]
+    unit_name, unit = unit_for(max(peaks))
+    left = np.zeros(len(usages))
+    for role in Role:
+        widths = np.array([usage.at_peak.by_role[role] / unit for usage in usages.values()])
+        drawn = axes.barh(list(usages), widths, 0.62, left, linewidth=0, **_ROLE_STYLE[role])
+        left = left + widths
+    axes.bar_label(drawn, [format_bytes(peak) for peak in peaks], padding=4, bbox=BACKING)
+    present = [role for role in Role if any(u.at_peak.by_role[role] for u in usages.values())]
+    keys = _role_keys(present)
+    if budget is not None:
+        keys.append(axes.axvline(budget / unit, color=ALARM, linestyle="--", lw=1, label="budget"))
+    axes.invert_yaxis()
+    axes.set(xlabel=f"{unit_name} at the peak", xlim=(0, 1.2 * max(*peaks, budget or 1) / unit))
+    figure.suptitle(title, x=0.01, ha="left")
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), columnspacing=1.2)
+    described = (f"{label}: {_describe(usage)}" for label, usage in usages.items())
+    return picture(figure, f"{title}. {' '.join(described)}")
+
+
+def _usage(measured: Meter | Usage) -> Usage:
+    """A run that a refusal ended is cut there, for the unwinding that follows says nothing."""
+    usage = measured if isinstance(measured, Usage) else measured.usage
+    before = tuple(point for point in usage.timeline if point.event <= usage.refused_after)
+    totals = [point.total for point in usage.timeline[max(len(before) - 1, 0) :]]
+    if usage.refused is not None and totals == sorted(totals, reverse=True):
+        return replace(usage, timeline=before)
+    return usage
+
+
+def _held_at_refusal(usage: Usage) -> int:
+    return next((p.total for p in reversed(usage.timeline) if p.event <= usage.refused_after), 0)
+
+
+def _reach(usage: Usage) -> int:
+    """How high the run tried to go, kept within sight of the budget."""
+    if usage.refused is None or usage.budget is None:
+        return usage.peak
+    return min(_held_at_refusal(usage) + usage.refused, int(1.3 * usage.budget))
+
+
+def _role_keys(present: Iterable[Role]) -> list[Any]:
+    return [Patch(label=role, linewidth=0, **_ROLE_STYLE[role]) for role in present]
+
+
+def _draw_stack(axes: Axes, usage: Usage, unit: int) -> None:
+    if not usage.timeline:
+        return
+    events = [point.event for point in usage.timeline]
+    sizes = np.array([point.by_role for point in usage.timeline]) / unit
+    events, sizes = [*events, events[-1] + 1], np.vstack([sizes, sizes[-1]])
+    tops = sizes.cumsum(axis=1)
+    for column, role in enumerate(Role):
+        bottom, top = tops[:, column] - sizes[:, column], tops[:, column]
+        axes.fill_between(events, bottom, top, step="post", linewidth=0, **_ROLE_STYLE[role])
+    axes.step(events, tops[:, -1], where="post", color=INK, linewidth=0.6)
+    axes.set_xlim(events[0], events[-1] + 0.02 * events[-1])
+
+
+def _shade_phases(axes: Axes, usage: Usage) -> set[Phase]:
+    spans = [(phase, list(run)) for phase, run in groupby(usage.timeline, lambda p: p.phase)]
+    spans = [(phase, points) for phase, points in spans if phase in _PHASE_SHADE]
+    if len(spans) > _MOST_SHADED_SPANS:
+        return set()
+    for phase, points in spans:
+        axes.axvspan(
+            points[0].event, points[-1].event + 1, color=_PHASE_SHADE[phase], lw=0, zorder=0
+        )
+    return {phase for phase, _ in spans}
+
+
+def _draw_landmarks(axes: Axes, usage: Usage, unit: int, budget: int | None) -> None:
+    left, right = axes.get_xlim()
+    moment = usage.peak_event if usage.refused is None else usage.refused_after + 1
+    late = moment > (left + right) / 2
+
+    def label(text: str, x: float, size: int, colour: str, at_right: bool) -> None:
+        axes.annotate(
+            text,
+            (x, size / unit),
+            (-3 if at_right else 3, 4),
+            textcoords="offset points",
+            ha="right" if at_right else "left",
+            color=colour,
+            bbox=BACKING,
+        )
+
+    if budget is not None:
+        axes.axhline(budget / unit, color=ALARM, linestyle="--", linewidth=1.4)
+        label(f"budget {format_bytes(budget)}", left if late else right, budget, ALARM, not late)
+    if usage.refused is not None:
+        top, held = _reach(usage), _held_at_refusal(usage)
+        axes.plot([moment] * 2, [held / unit, top / unit], ":", color=ALARM)
+        axes.plot(moment, top / unit, "X", color=ALARM, markersize=8, clip_on=False)
+        label(f" {format_bytes(usage.refused)} more refused ", moment, top, ALARM, late)
+    elif usage.timeline:
+        axes.plot(moment, usage.peak / unit, "o", color=INK)
+        label(f"peak {format_bytes(usage.peak)}", moment, usage.peak, INK, late)
+    for event, text in usage.marks:
+        axes.axvline(event, color=FAINT, linewidth=0.7, linestyle=":")
+        where = axes.get_xaxis_transform()
+        axes.text(event, 0.99, f" {text}", transform=where, va="top", fontsize=8, color=FAINT)
+
+
+def _describe(usage: Usage) -> str:
+    parts = (f"{format_bytes(n)} {role}" for role, n in usage.at_peak.by_role.items() if n)
+    return f"peak {format_bytes(usage.peak)} ({', '.join(parts)})."

@@ -1,0 +1,52 @@
+"""The base of jobs whose answers are compared with a plain procedure of the same signature."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from trainfit.workloads.runs import Run, Suspect
+
+
+class Procedure(ABC):
+    """Subclasses say how to call an answer, and write the naive version with its usual faults."""
+
+    label: ClassVar[str] = "a correct loop"
+    faults: ClassVar[dict[str, str]] = {}  # each mistake's name, and its diagnosis
+
+    @abstractmethod
+    def run(self, answer: Callable[..., Any]) -> Run:
+        """Call the answer on fresh copies of everything."""
+
+    @abstractmethod
+    def naive(self, *arguments: Any, fault: str = "") -> Any:
+        """Do the task plainly, or with one of `faults`."""
+
+    def oracle(self) -> Run:
+        return self._oracle
+
+    @cached_property
+    def _oracle(self) -> Run:
+        run = self.run(self.naive)
+        run.label = self.label
+        run.suspects += [
+            Suspect(fault, message, partial(self.run, partial(self.naive, fault=fault)))
+            for fault, message in self.faults.items()
+        ]
+        return run
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def record_rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    """A list that gains the learning rate of each step that the optimizer takes."""
+    rates: list[float] = []
+    optimizer.register_step_pre_hook(
+        lambda self, *_: rates.append(float(self.param_groups[0]["lr"]))
+    )
+    return rates

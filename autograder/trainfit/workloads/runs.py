@@ -1,0 +1,144 @@
+"""Run a function under every instrument at once, and keep what it did."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainfit import devices, loop
+from trainfit.memory.escapes import Escapes, watch_escapes
+from trainfit.memory.meter import measure
+from trainfit.memory.placement import mark_as_host, virtual_device
+from trainfit.memory.usage import Usage
+from trainfit.workloads.seeds import seeded
+
+Tensors = dict[str, torch.Tensor]
+
+_outcome_only = ContextVar("outcome_only", default=False)
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A copy of everything in a model that an answer could change."""
+
+    parameters: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)  # of the parameters that have one
+    buffers: Tensors = field(default_factory=dict)
+    training: dict[str, bool] = field(default_factory=dict)  # by module name
+
+    @classmethod
+    def of(cls, model: nn.Module | None) -> "ModelState":
+        if model is None:
+            return cls()
+        parameters = dict(model.named_parameters())
+        return cls(
+            _copies(parameters.items()),
+            _copies((name, p.grad) for name, p in parameters.items() if p.grad is not None),
+            _copies(model.named_buffers()),
+            {name: module.training for name, module in model.named_modules()},
+        )
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A known wrong computation. An answer whose result matches it has made this mistake."""
+
+    mistake: str
+    message: str
+    run: Callable[[], "Run"]  # called only to explain a failure
+
+    def outcome(self) -> "Run":
+        """Run it with the meter alone, which is several times faster."""
+        token = _outcome_only.set(True)
+        try:
+            return self.run()
+        finally:
+            _outcome_only.reset(token)
+
+
+@dataclass
+class Run:
+    label: str  # what it is, in a sentence about budgets: "the full batch"
+    result: Any
+    before: ModelState
+    after: ModelState
+    usage: Usage
+    flops: int
+    host_peak: int
+    cuda_peak: int | None
+    escapes: Escapes
+    recording: loop.Recording
+    suspects: list[Suspect] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)  # whatever else its job recorded
+
+    @property
+    def peak(self) -> int:
+        return self.usage.peak
+
+
+class RanOutOfMemory(Exception):
+    """An out-of-memory error escaped from the function. The original is its cause."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.usage = usage
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, as a DataLoader would hand it over, with or without a GPU."""
+    return mark_as_host(tensor.to("cpu", copy=True))
+
+
+def observe(
+    call: Callable[[], Any],
+    model: nn.Module | None = None,
+    *,
+    label: str = "your answer",
+    include: Iterable[torch.optim.Optimizer | nn.Module | torch.Tensor] = (),
+    budget: int | None = None,
+    seed: int = 0,
+) -> Run:
+    """Run `call()` with a seed, on the chosen device, and record its memory, FLOPs and loop.
+
+    Memory counts `model`, whatever is in `include`, and the tensors that the call makes.
+    """
+    device = devices.device()
+    on_cuda = device.type == "cuda"
+    before = ModelState.of(model)
+    if on_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    with ExitStack() as stack:
+        stack.enter_context(seeded(seed))
+        stack.enter_context(torch.enable_grad())
+        recording, escapes = loop.Recording(), Escapes()
+        if not _outcome_only.get():
+            recording = stack.enter_context(loop.record())
+            if not on_cuda:
+                stack.enter_context(virtual_device())
+            escapes = stack.enter_context(watch_escapes())
+        meter = stack.enter_context(measure(budget, device=device, flops=True))
+        meter.include(*([] if model is None else [model]), *include)
+        try:
+            result = call()
+        except torch.OutOfMemoryError as error:
+            raise RanOutOfMemory(meter.usage) from error
+    cuda_peak = torch.cuda.max_memory_allocated() if on_cuda else None
+    return Run(
+        label=label,
+        result=result,
+        before=before,
+        after=ModelState.of(model),
+        usage=meter.usage,
+        flops=meter.flops,
+        host_peak=meter.host_peak,
+        cuda_peak=cuda_peak,
+        escapes=escapes,
+        recording=recording,
+    )
+
+
+def _copies(named: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in named}
