@@ -1,0 +1,1 @@
+"""Grade notebooks through nbgrader. `grader.Grader` is the way in."""

@@ -1,0 +1,146 @@
+"""The nbgrader preprocessor that runs each exercise of a repaired notebook in its own kernel."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from nbformat import NotebookNode
+from nbgrader.preprocessors import NbGraderPreprocessor
+from nbgrader.utils import is_grade
+
+from trainfit.classroom import scoring
+from trainfit.classroom.kernel import Kernel, KernelEnded
+from trainfit.classroom.needs import Step, Work
+from trainfit.classroom.results import CellResult, ExerciseResult
+from trainfit.notebooks.repair import grade_id, is_added, is_answer, same_text
+from trainfit.sources import Exercise, Sheet
+from trainfit.verdict import Outcome
+
+KernelSource = Callable[[], AbstractContextManager[Kernel]]
+
+# Each statement that ends a kernel costs a new one, and perhaps a whole time limit.
+_MAX_STARTS = 4
+
+
+class ExecuteExercises(NbGraderPreprocessor):
+    """Leaves a list of ExerciseResult in `resources["trainfit"]`."""
+
+    def __init__(self, sheet: Sheet, kernels: KernelSource, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._sheet, self._kernels = sheet, kernels
+
+    def preprocess(
+        self, nb: NotebookNode, resources: dict[str, Any]
+    ) -> tuple[NotebookNode, dict[str, Any]]:
+        work = Work(nb.cells)
+        fatal: dict[Step, str] = {}
+        resources["trainfit"] = [
+            _Attempt(nb.cells, exercise, work, fatal).grade(self._kernels)
+            for exercise in self._sheet.exercises
+        ]
+        return nb, resources
+
+
+class _Stop(Exception):
+    """The tests that have not run yet all get this outcome."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        self.outcome, self.message = outcome, message
+
+
+class _StartAgain(Exception):
+    """A statement outside the exercise ended the kernel. The next kernel skips it."""
+
+
+class _Attempt:
+    def __init__(
+        self, cells: list[NotebookNode], exercise: Exercise, work: Work, fatal: dict[Step, str]
+    ) -> None:
+        index = {grade_id(cell): number for number, cell in enumerate(cells)}
+        tests = [index[f"{exercise.id}_check"], index[f"{exercise.id}_hidden"]]
+        self._cells, self._name, self._fatal = cells, exercise.id, fatal
+        self._answer = cells[index[exercise.id]]
+        self._tests = [cells[number] for number in tests]
+        self._setup = [
+            cell
+            for cell in cells[: tests[-1]]
+            if cell.cell_type == "code"
+            and not (is_added(cell) or is_answer(cell) or is_grade(cell))
+        ]
+        self._untouched = same_text(self._answer.source, exercise.starter.source)
+        self._needs = work.needs(index[exercise.id], tests[-1], self._untouched)
+        self._results: list[CellResult] = []
+        self._notes: list[str] = []
+
+    def grade(self, kernels: KernelSource) -> ExerciseResult:
+        try:
+            self._run_in_turn(kernels)
+        except _Stop as stop:
+            for cell in self._tests[len(self._results) :]:
+                self._record(cell, [], scoring.unmarked(cell, stop.outcome, stop.message))
+        return ExerciseResult(self._name, tuple(self._results), tuple(dict.fromkeys(self._notes)))
+
+    def _run_in_turn(self, kernels: KernelSource) -> None:
+        if self._untouched and not self._needs.defined_elsewhere:
+            raise _Stop(Outcome.NOT_ATTEMPTED, "The answer cell is as it was handed out.")
+        for _ in range(_MAX_STARTS):
+            try:
+                with kernels() as kernel:
+                    return self._run(kernel)
+            except _StartAgain:
+                continue
+            except KernelEnded as ended:  # before any of the student's code: not their fault
+                raise _Stop(Outcome.CANNOT_RUN, f"Setting up the sheet {ended}.") from None
+        raise _Stop(Outcome.NOT_YET, "Your answer could not be run without that code.")
+
+    def _run(self, kernel: Kernel) -> None:
+        for cell in self._setup:
+            run = kernel.run(cell.source)
+            cell.outputs = run.outputs
+            if run.error:
+                raise _Stop(Outcome.CANNOT_RUN, f"The sheet's own code raised {run.error}")
+        self._run_steps(kernel, self._needs.before)
+        error = self._run_answer(kernel)
+        self._run_steps(kernel, self._needs.after)
+        raised = f"Your answer cell raised {error}"
+        try:
+            if not kernel.call("is_defined", self._name):
+                missing = f"Your answer cell does not define {self._name}. Keep that name."
+                raise _Stop(Outcome.NOT_YET, raised if error else missing)
+            if error:
+                self._notes.append(raised)
+            for cell in self._tests:
+                kernel.call("verdicts")  # those of the student's own cells do not count
+                run = kernel.run(cell.source)
+                self._record(cell, run.outputs, scoring.mark(cell, run, kernel.call("verdicts")))
+        except KernelEnded as ended:
+            raise _Stop(Outcome.NOT_YET, f"While it was tested, your answer {ended}.") from None
+
+    def _run_answer(self, kernel: Kernel) -> str | None:
+        try:
+            run = kernel.run(self._answer.source)
+        except KernelEnded as ended:
+            raise _Stop(Outcome.NOT_YET, f"Your answer cell {ended}.") from None
+        self._answer.outputs = run.outputs
+        return run.error
+
+    def _run_steps(self, kernel: Kernel, steps: list[Step]) -> None:
+        for step in steps:
+            cell = self._cells[step.cell]
+            home = "a cell that you added" if is_added(cell) else f"your {grade_id(cell)} cell"
+            where = f"In {home}, `{step.code.splitlines()[0][:60]}`"
+            if step in self._fatal:
+                self._notes.append(f"{where} {self._fatal[step]}.")
+                continue
+            try:
+                error = kernel.run(step.code).error
+            except KernelEnded as ended:
+                self._fatal[step] = str(ended)
+                self._notes.append(f"{where} {ended}.")
+                raise _StartAgain from None
+            if error:
+                self._notes.append(f"{where} raised {error}")
+
+    def _record(self, cell: NotebookNode, outputs: list[NotebookNode], result: CellResult) -> None:
+        cell.outputs = scoring.agreeing_outputs(outputs, result)
+        self._results.append(result)

@@ -1,0 +1,151 @@
+"""Turn a sheet and the bytes of a notebook into a Result. No gradebook or shared disk is used."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Self
+
+import nbformat
+from nbformat import NotebookNode
+from nbgrader.preprocessors import CheckCellMetadata
+
+from trainfit.classroom.execute_exercises import ExecuteExercises
+from trainfit.classroom.kernel import Kernel, KernelEnded, fresh_kernel
+from trainfit.classroom.limits import Limits
+from trainfit.classroom.provisioner import Supervisor
+from trainfit.classroom.results import ExerciseResult, ManualResult, Result, Status
+from trainfit.errors import TrainfitError
+from trainfit.notebooks.reading import parse_notebook
+from trainfit.notebooks.repair import grade_id, repair, same_text
+from trainfit.notebooks.repair_identify import identify
+from trainfit.notebooks.sheets import release_notebook, source_notebook
+from trainfit.settings import DEVICE_VARIABLE, SECRET_VARIABLE
+from trainfit.sources import Sheet
+
+PRELOAD = (
+    "torch",
+    "torch._dynamo",
+    "trainfit.views.feedback",
+    "trainfit.checks.expect",
+    "trainfit.workloads",
+    "matplotlib.pyplot",
+    "sklearn.datasets",
+)
+
+# macOS has fork, but its system libraries are not safe across one.
+CAN_FORK = sys.platform == "linux"
+
+
+class Grader:
+    """Grades one notebook at a time. Keep it for many, and make one for each worker process."""
+
+    def __init__(
+        self,
+        device: str = "auto",
+        secret: str = "",
+        limits: Limits | None = None,
+        *,
+        preload: Sequence[str] = PRELOAD,
+        fork: bool = CAN_FORK,
+    ) -> None:
+        self.secret = secret
+        self.limits = limits or Limits()
+        self._choice = device
+        self._device = device if device == "cpu" else None
+        self._supervisor = Supervisor(preload, fork)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._supervisor.close()
+
+    def device(self) -> str:
+        """Where checks will run, "cpu" or "cuda". Raises if a required GPU is absent."""
+        if self._device is None:
+            try:
+                with fresh_kernel(self._supervisor, Limits(), self._variables()) as kernel:
+                    answer = kernel.call("device")
+            except KernelEnded as ended:
+                raise TrainfitError(
+                    f"Looking for a GPU {ended}. Check that torch imports, or use --device cpu."
+                ) from None
+            if "error" in answer:
+                raise TrainfitError(answer["error"])
+            self._device = answer["device"]
+        return self._device
+
+    def grade(self, sheets: Sheet | Sequence[Sheet], data: bytes, name: str = "The file") -> Result:
+        """Grade `data` as the one of `sheets` that it is. Messages call it `name`.
+
+        Nothing in `data` makes this raise: what cannot be graded has a status and no score.
+        """
+        sheets = [sheets] if isinstance(sheets, Sheet) else sheets
+        try:
+            submission = parse_notebook(data, name)
+        except TrainfitError as error:
+            return ungraded(sheets, Status.UNREADABLE, str(error))
+        try:
+            sheet = identify(submission, sheets, name)
+        except TrainfitError as error:
+            return ungraded(sheets, Status.WRONG_SHEET, str(error))
+        device = self.device()
+
+        repaired = repair(submission, release_notebook(sheet))
+        notebook = repaired.notebook
+        _restore_hidden_tests(notebook, sheet)
+        notebook, resources = CheckCellMetadata().preprocess(notebook, {})
+        notebook, resources = ExecuteExercises(sheet, self._kernel).preprocess(notebook, resources)
+        exercises: tuple[ExerciseResult, ...] = tuple(resources["trainfit"])
+        used = {cell.device for exercise in exercises for cell in exercise.cells if cell.device}
+        complete = all(exercise.score is not None for exercise in exercises)
+        return Result(
+            sheet.name,
+            Status.GRADED if complete else Status.INCOMPLETE,
+            _max_score(sheet),
+            device="cpu" if used == {"cpu"} else device,
+            exercises=exercises,
+            manual=_manual(notebook, sheet),
+            repairs=repaired.notes,
+            executed=nbformat.writes(notebook),
+        )
+
+    def _kernel(self) -> AbstractContextManager[Kernel]:
+        return fresh_kernel(self._supervisor, self.limits, self._variables())
+
+    def _variables(self) -> dict[str, str]:
+        return {DEVICE_VARIABLE: self._device or self._choice, SECRET_VARIABLE: self.secret}
+
+
+def ungraded(sheets: Sequence[Sheet], status: Status, message: str) -> Result:
+    """The result for a file that was meant to be one of `sheets`."""
+    if len(sheets) == 1:
+        return Result(sheets[0].name, status, _max_score(sheets[0]), message)
+    return Result(None, status, None, message)
+
+
+def _max_score(sheet: Sheet) -> int:
+    return sum(exercise.check.points + exercise.hidden.points for exercise in sheet.exercises)
+
+
+def _restore_hidden_tests(notebook: NotebookNode, sheet: Sheet) -> None:
+    cells = {grade_id(cell): cell for cell in notebook.cells}
+    for cell in source_notebook(sheet).cells:
+        if cell.cell_type == "code" and cell.metadata.nbgrader.grade:
+            cells[grade_id(cell)].source = cell.source
+
+
+def _manual(notebook: NotebookNode, sheet: Sheet) -> tuple[ManualResult, ...]:
+    written = {grade_id(cell): cell.source for cell in notebook.cells}
+    return tuple(
+        ManualResult(
+            cell.exercise,
+            cell.points,
+            answered=not any(same_text(written[cell.exercise], text) for text in (cell.source, "")),
+        )
+        for cell in sheet.cells
+        if cell.kind == "manual" and cell.exercise
+    )

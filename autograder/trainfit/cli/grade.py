@@ -1,0 +1,96 @@
+"""`trainfit grade`."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from trainfit import content
+from trainfit.classroom.limits import Limits
+from trainfit.classroom.results import Result, Status
+from trainfit.classroom.summary import printable, summary
+from trainfit.cli._options import device_option, json_option
+from trainfit.errors import TrainfitError, missing_extra
+from trainfit.settings import SECRET_VARIABLE
+from trainfit.sources import read_sheet
+from trainfit.units import GiB, parse_bytes
+
+
+@click.command()
+@click.argument(
+    "notebooks", metavar="NOTEBOOK...", nargs=-1, required=True, type=click.Path(readable=False)
+)
+@click.option(
+    "--sheet",
+    metavar="SHEET",
+    help="A sheet's name or number, or a private sheet's .py file. By default the notebook tells.",
+)
+@click.option(
+    "--time-limit",
+    metavar="SECONDS",
+    type=float,
+    default=Limits.seconds,
+    show_default=True,
+    help="For each cell.",
+)
+@click.option(
+    "--memory-limit",
+    metavar="SIZE",
+    type=parse_bytes,
+    default=f"{Limits.memory // GiB}GiB",
+    show_default=True,
+    help="Host memory for each exercise.",
+)
+@device_option
+@json_option
+def command(
+    notebooks: tuple[str, ...],
+    sheet: str | None,
+    time_limit: float,
+    memory_limit: int,
+    device: str,
+    as_json: bool,
+) -> None:
+    """Grade notebooks, with the hidden tests. The files are never changed.
+
+    Exits with 0 whatever the score, and with 1 if a file could not be graded at all.
+    """
+    try:
+        from trainfit.classroom.grader import Grader, ungraded
+        from trainfit.notebooks.reading import read_bytes
+    except ModuleNotFoundError as error:
+        raise missing_extra(error.name or "nbgrader", "notebooks") from error
+
+    sources = [content.find_sheet(sheet)] if sheet else content.sheet_sources()
+    sheets = [read_sheet(source) for source in sources]
+    limits = Limits(time_limit, memory_limit)
+    reports, failed = [], False
+    with Grader(device, os.environ.get(SECRET_VARIABLE, ""), limits) as grader:
+        if device == "cuda":
+            grader.device()
+        for name in notebooks:
+            if sys.stderr.isatty():
+                click.secho(f"Grading {printable(name)} ...", dim=True, err=True)
+            try:
+                data = read_bytes(Path(name))
+            except TrainfitError as error:
+                result = ungraded(sheets, Status.UNREADABLE, str(error))
+            else:
+                result = grader.grade(sheets, data, name)
+            reports.append({"notebook": name} | result.as_json())
+            failed |= bool(result.message)
+            _show(name, result, as_json)
+    if as_json:
+        click.echo(json.dumps(reports, indent=2))
+    if failed:
+        sys.exit(1)
+
+
+def _show(name: str, result: Result, as_json: bool) -> None:
+    if result.message:
+        click.echo(f"Error: {printable(result.message)}", err=True)
+    elif not as_json:
+        encoding = sys.stdout.encoding or "utf-8"
+        click.echo(summary(name, result).encode(encoding, "replace").decode(encoding) + "\n")
