@@ -109,7 +109,8 @@ def test_killing_the_grader_ends_its_kernel_and_leaves_no_files(sheet, blank, tm
     script = (
         "import sys; from pathlib import Path\n"
         "from trainfit.classroom.grader import Grader; from trainfit.sources import read_sheet\n"
-        "Grader('cpu', preload=()).grade(read_sheet(Path(sys.argv[1])), Path(sys.argv[2]).read_bytes())"
+        "sheet, work = map(Path, sys.argv[1:])\n"
+        "Grader('cpu', preload=()).grade(read_sheet(sheet), work.read_bytes())"
     )
     process = subprocess.Popen([sys.executable, "-c", script, sheet.path, tmp_path / "work.ipynb"])
     try:

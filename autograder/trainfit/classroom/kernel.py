@@ -100,7 +100,8 @@ class Kernel(Execute):
     ) -> NotebookNode | None:
         kind, content = msg["msg_type"], msg["content"]
         if kind == "stream":
-            return self._add_text(cell, content["name"], content["text"])
+            self._add_text(cell, content["name"], content["text"])
+            return None
         if kind.startswith("comm"):  # a widget is dead without its kernel
             return None
         if kind in ("display_data", "update_display_data", "execute_result", "error"):

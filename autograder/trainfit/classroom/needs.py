@@ -72,7 +72,8 @@ class Work:
             chosen.update(fresh)
             wanted.update(*(candidates[number].statement.uses for number in fresh))
 
-        before, after = [], []
+        before: list[Step] = []
+        after: list[Step] = []
         for candidate in (candidates[number] for number in sorted(chosen)):
             # Whatever was written in place of an untouched starter must come after it.
             late = untouched or answer < candidate.cell < end

@@ -1,0 +1,80 @@
+import copy
+import json
+
+import pytest
+from nbformat.v4 import new_code_cell
+
+from trainfit.errors import TrainfitError
+from trainfit.notebooks.reading import parse_notebook
+from trainfit.notebooks.repair import grade_id, is_added, repair
+from trainfit.notebooks.repair_identify import identify
+from trainfit.notebooks.sheets import release_notebook
+from trainfit.sources import read_sheet
+
+SOURCE = """\
+# %%
+ROWS = 4
+# %% [markdown]
+# The task.
+# %% starter="NAME"
+def NAME(): ...
+# %% answer="NAME"
+def NAME(): return 1
+# %% check="NAME" points=1
+assert NAME()
+# %% hidden="NAME" points=1
+assert NAME() == 1
+"""
+ANSWER = 2
+
+
+@pytest.fixture
+def sheets(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.py").write_text(SOURCE.replace("NAME", name), encoding="utf-8")
+    return [read_sheet(path) for path in sorted(tmp_path.glob("*.py"))]
+
+
+@pytest.fixture
+def release(sheets):
+    return release_notebook(sheets[0])
+
+
+def saved(cells, *, bare=False):
+    if bare:
+        cells = [{"cell_type": cell.cell_type, "source": cell.source} for cell in cells]
+    return parse_notebook(json.dumps({"cells": cells}).encode())
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("answer", ["def first(): return 2", "def first(:", "x = 1"])
+def test_the_answer_and_added_cells_keep_their_places(release, answer, bare):
+    cells = copy.deepcopy(release.cells)
+    cells[ANSWER].source = answer
+    cells.insert(ANSWER + 1, new_code_cell("helper = 1"))
+    mended = repair(saved(cells, bare=bare), release)
+    assert [cell.source for cell in mended.notebook.cells] == [cell.source for cell in cells]
+    assert grade_id(mended.notebook.cells[ANSWER]) == "first"
+    assert (mended.notes, mended.unplaced) == ((), ())
+
+
+def test_an_edited_read_only_cell_is_restored_and_its_new_import_kept(release):
+    cells = copy.deepcopy(release.cells)
+    cells[0].source = "import math\nROWS = 1"
+    mended = repair(saved(cells), release)
+    assert [cell.source for cell in mended.notebook.cells[:2]] == ["ROWS = 4", "import math"]
+    assert [cell.source for cell in mended.unplaced] == [cells[0].source]
+
+
+def test_an_answer_to_a_dropped_exercise_is_kept_and_listed(sheets, release):
+    other = release_notebook(sheets[1]).cells[ANSWER]
+    mended = repair(saved([*release.cells, other]), release)
+    assert is_added(mended.notebook.cells[-1])
+    assert [grade_id(cell) for cell in mended.unplaced] == ["second"]
+
+
+def test_a_sheet_is_known_without_metadata(sheets):
+    for sheet in sheets:
+        assert identify(saved(release_notebook(sheet).cells, bare=True), sheets) is sheet
+    with pytest.raises(TrainfitError, match="holds no exercise"):
+        identify(saved([new_code_cell("print(1)")]), sheets)
