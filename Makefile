@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: start install build test lint
+.PHONY: start install build test lint test-colab test-newest
 
 # Open the course in JupyterLab. ARGS goes to `trainfit start`.
 start: $(INSTALLED)
@@ -23,6 +23,28 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Every lesson, every proof and the meter's tests on other versions. Several GB each, so not in CI.
+COLAB_PYTHON ?= python3.13
+ENVS ?= .venvs
+ELSEWHERE := autograder/tests/memory autograder/tests/checks autograder/tests/views \
+	autograder/tests/course/test_lessons.py autograder/tests/course/test_sheets.py
+
+test-colab: $(ENVS)/colab/.installed
+	$(ENVS)/colab/bin/pytest -n 2 --dist worksteal $(ELSEWHERE) $(ARGS)
+
+test-newest: $(ENVS)/newest/.installed
+	$(ENVS)/newest/bin/pytest -n 2 --dist worksteal $(ELSEWHERE) $(ARGS)
+
+$(ENVS)/colab/.installed:
+	$(COLAB_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install "torch==2.11.*" ipywidgets==7.7.1 ipython==7.34.0 --editable ".[dev]"
+	touch $@
+
+$(ENVS)/newest/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --upgrade torch --editable ".[dev]"
+	touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

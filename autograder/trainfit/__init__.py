@@ -8,20 +8,32 @@ from typing import TYPE_CHECKING
 from trainfit.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from trainfit import views, workloads
+    from trainfit import ranks, views, workloads
     from trainfit.checks import expect
     from trainfit.devices import device
+    from trainfit.memory.messages import explain
     from trainfit.memory.meter import measure
     from trainfit.units import format_bytes
     from trainfit.views.feedback import check
 
 __version__ = "0.1.0"
-__all__ = ["check", "device", "expect", "format_bytes", "measure", "views", "workloads"]
+__all__ = [
+    "check",
+    "device",
+    "expect",
+    "explain",
+    "format_bytes",
+    "measure",
+    "ranks",
+    "views",
+    "workloads",
+]
 __getattr__, __dir__ = lazy_names(
     globals(),
     {
         "trainfit.checks": ["expect"],
         "trainfit.devices": ["device"],
+        "trainfit.memory.messages": ["explain"],
         "trainfit.memory.meter": ["measure"],
         "trainfit.units": ["format_bytes"],
         "trainfit.views.feedback": ["check"],

@@ -1,6 +1,8 @@
 """Choose the device that lessons and checks run on."""
 
 import os
+import sys
+from functools import cache
 
 import torch
 
@@ -24,4 +26,15 @@ def device(choice: str | None = None) -> torch.device:
             f"The device 'cuda' was asked for, but torch {torch.__version__} {cause}. "
             "Use --device cpu, or run on a machine with a GPU and a CUDA build of torch."
         )
+    if choice == "auto":
+        _mention_mps()
     return torch.device("cpu")
+
+
+@cache
+def _mention_mps() -> None:
+    if torch.backends.mps.is_available():
+        print(
+            "trainfit does not use a Mac's GPU (MPS). It runs on the CPU, by CUDA's rules.",
+            file=sys.stderr,
+        )

@@ -10,8 +10,9 @@ from typing import Any, Self
 from trainfit import devices, verdict
 from trainfit.callsite import is_user_file
 from trainfit.checks import crashes
-from trainfit.checks.failures import CannotRunHere, CheckFailed, MemoryEvidence, NotYet
+from trainfit.checks.failures import CheckFailed, MemoryEvidence, NotYet
 from trainfit.checks.isolation import private_names, standard_settings
+from trainfit.errors import CannotRunHere
 from trainfit.verdict import Margin, Outcome, Verdict
 
 _open: list["Check"] = []
@@ -52,6 +53,7 @@ class Check:
         verdict.record(result)
         self.show(result, failure.evidence)
         if error is not None:
+            del _  # this frame joins the new traceback, and must not hold the old one
             _release(error)
             raise CheckFailed(result) from None
 

@@ -25,10 +25,6 @@ class NotYet(AssertionError):
         self.evidence = evidence
 
 
-class CannotRunHere(Exception):
-    """This machine lacks something that the check needs. Say what, and how to get it."""
-
-
 class CheckFailed(AssertionError):
     """What a `with check(...)` block raises for any outcome but a pass."""
 

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch._dynamo
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _device, _python_dispatch, _pytree
 
+from trainfit.callsite import frames
 from trainfit.patching import wrapped
 
 _C: Any = torch._C
@@ -75,6 +77,17 @@ def is_composite(operator: Operator) -> bool:
 
 def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def local(tensor: Any) -> Any:
+    """The part of a DTensor that this process holds. Anything else is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def planning_a_sharding(caller: FrameType | None) -> bool:
+    """DTensor tries each operator on full-size fake tensors, to learn the shape of its result."""
+    planner = "torch.distributed.tensor._sharding_prop"
+    return any(frame.f_globals.get("__name__") == planner for frame in frames(caller))
 
 
 def accumulating_leaf() -> torch.Tensor | None:

@@ -2,10 +2,12 @@
 
 import gc
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from types import TracebackType
 from typing import Any, Self
 
@@ -19,6 +21,7 @@ from torch.optim.optimizer import (
 
 from trainfit import devices
 from trainfit.callsite import Line
+from trainfit.memory import self_test
 from trainfit.memory.cuda_rules import cuda_rules as follow_cuda_rules
 from trainfit.memory.ledger import Ledger
 from trainfit.memory.tracer import Tracer
@@ -173,6 +176,11 @@ class Meter:
             self._tracer.set_role(tensor, Role.PARAMETERS)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                # Backward announces only those gradients that it stores itself, and FSDP's are not.
+                self._tracer.set_role(parameter, Role.PARAMETERS)
+                self._tracer.set_role(parameter.grad, Role.GRADIENTS)
         self._optimizers.add(optimizer)
         self._tracer.step_code = sys._getframe(1).f_code
 
@@ -209,6 +217,15 @@ def _tensors_of(thing: Any) -> Iterator[tuple[torch.Tensor, Role]]:
         )
 
 
+@cache
+def meter_fault() -> str | None:
+    """Why the meter cannot be trusted on this torch, if it cannot. It warns of that once."""
+    fault = self_test.find_fault(lambda budget: Meter(budget, torch.device("cpu"), False, True))
+    if fault:
+        warnings.warn(fault, RuntimeWarning, stacklevel=3)
+    return fault
+
+
 def measure(
     budget: int | str | None = None,
     *,
@@ -223,6 +240,7 @@ def measure(
     flops: count floating-point operations too.
     cuda_rules: on a CPU, allocate as CUDA would. Turn it off to leave every result bit-identical.
     """
+    meter_fault()
     limit = None if budget is None else parse_bytes(budget)
     kind = device.type if isinstance(device, torch.device) else device and device.partition(":")[0]
     return Meter(limit, devices.device(kind), flops, cuda_rules)

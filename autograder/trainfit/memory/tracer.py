@@ -15,6 +15,7 @@ from trainfit.memory.placement import HOST_MARK
 from trainfit.memory.usage import Phase, Role
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_PLAIN = torch.Tensor
 _NOTHING, _ALLOCATES = Effect.NOTHING, Effect.ALLOCATES
 
 
@@ -59,6 +60,7 @@ class Tracer(internals.DispatchMode):
 
     def include(self, tensor: torch.Tensor, role: Role) -> None:
         """Count a tensor that was made earlier, or correct the role of one counted already."""
+        tensor = internals.local(tensor)
         storage = _storage(tensor)
         ledger = None if storage is None else self._ledger(tensor, storage)
         if storage is None or ledger is None:
@@ -69,7 +71,7 @@ class Tracer(internals.DispatchMode):
             ledger.add(storage, role, Phase.FORWARD, None)
 
     def set_role(self, tensor: Any, role: Role) -> None:
-        storage = _storage(tensor)
+        storage = _storage(internals.local(tensor))
         if storage is not None:
             self.device.set_role(storage, role)
 
@@ -131,6 +133,8 @@ class Tracer(internals.DispatchMode):
             result = tensor = storage = None  # a refusal's traceback holds this frame
 
     def _ledger(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> Ledger | None:
+        if type(tensor) is not _PLAIN and internals.planning_a_sharding(sys._getframe()):
+            return None
         if tensor.is_cpu:
             return self.host if self._on_cuda or hasattr(storage, HOST_MARK) else self.device
         return self.device if self._on_cuda and tensor.is_cuda else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from trainfit import content
 from trainfit.errors import TrainfitError
 
+REPOSITORY_SETTING = "course/src/repository.json"  # written by `trainfit links`
 _LITTER = {".ipynb_checkpoints", "__pycache__", ".DS_Store"}
 
 
@@ -74,10 +75,16 @@ def find_sources(root: Path, names: Sequence[str] = ()) -> list[Source]:
     return [source for source in sources if not names or any(map(source.is_called, names))]
 
 
+def scripts(root: Path) -> list[Path]:
+    """Plain scripts that lessons hand to the learner."""
+    return sorted((root / "course" / "scripts").glob("*.py"))
+
+
 def stray_files(root: Path, within: Iterable[Path] | None = None) -> list[Path]:
     """Files among the notebooks that are neither a source nor built from one."""
     tops = [root / part for part in ("course", "exercises", "solutions")]
     expected = {top / "README.md" for top in tops}
+    expected |= {*scripts(root), root / REPOSITORY_SETTING}
     for source in find_sources(root):
         expected |= {source.path, *source.notebooks}
     return [

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from trainfit import devices, loop
+from trainfit.errors import CannotRunHere
 from trainfit.memory.escapes import Escapes, watch_escapes
-from trainfit.memory.meter import measure
+from trainfit.memory.meter import measure, meter_fault
 from trainfit.memory.placement import mark_as_host, virtual_device
 from trainfit.memory.usage import Usage
 from trainfit.workloads.seeds import seeded
@@ -105,6 +106,8 @@ def observe(
 
     Memory counts `model`, whatever is in `include`, and the tensors that the call makes.
     """
+    if fault := meter_fault():
+        raise CannotRunHere(fault)
     device = devices.device()
     on_cuda = device.type == "cuda"
     before = ModelState.of(model)

@@ -6,7 +6,8 @@ from typing import Any, NoReturn
 import torch
 
 from trainfit.checks.diagnosis import TOLERANCE, blame, close, difference
-from trainfit.checks.failures import CannotRunHere, NotYet
+from trainfit.checks.failures import NotYet
+from trainfit.errors import CannotRunHere
 from trainfit.workloads.runs import Run
 
 
