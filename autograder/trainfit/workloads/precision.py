@@ -1,0 +1,235 @@
+"""Jobs for mixed precision. Their oracles compute in float32 or better.
+
+Whether a gradient near the limit overflows differs between devices, so none is near it here.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+
+from trainfit import devices
+from trainfit.patching import wrapped
+from trainfit.workloads.jobs import classifier, mean_loss
+from trainfit.workloads.oracles import Procedure, device_of, record_rates
+from trainfit.workloads.runs import Run, observe
+
+_ROWS = 8
+_SAFE_SCALE, _LEAP = 2.0**8, 2.0**32
+
+_SHARED_FAULTS = {
+    "gradients-never-cleared": (
+        "Old gradients stay in .grad and join the next ones. Clear them for every update, even "
+        "after a skipped step: one infinity left there spoils all that follow."
+    ),
+    "not-clipped": "The gradient that reached the optimizer was not clipped.",
+    "clipped-while-scaled": (
+        "You clipped the scaled gradients, and the scaler then divided what was left. "
+        "Unscale them first."
+    ),
+}
+
+
+@dataclass
+class Formats:
+    """What a run did about precision."""
+
+    outputs: set[torch.dtype] = field(default_factory=set)  # of the model's linear layers
+    autocast_devices: set[str] = field(default_factory=set)
+    used_grad_scaler: bool = False
+
+
+@contextmanager
+def _watch_formats() -> Iterator[Formats]:
+    formats = Formats()
+
+    def note_output(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(module, nn.Linear):
+            formats.outputs.add(output.dtype)
+
+    def enter(original: Callable[..., Any], context: torch.autocast) -> Any:
+        formats.autocast_devices.add(context.device)
+        return original(context)
+
+    def scale(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        formats.used_grad_scaler = True
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_forward_hook(note_output))
+        stack.enter_context(wrapped(torch.autocast, "__enter__", enter))
+        stack.enter_context(wrapped(GradScaler, "scale", scale))
+        yield formats
+
+
+def observe_formats(call: Callable[[], Any], model: nn.Module | None, **notes: Any) -> Run:
+    with _watch_formats() as formats:
+        run = observe(call, model)
+    run.notes.update(notes, formats=formats)
+    return run
+
+
+def _scaler(overflow: bool) -> GradScaler:
+    """With `overflow`, the scale leaps far too high for every third update, and then comes back."""
+    growth = _LEAP if overflow else 2.0
+    return GradScaler(devices.device().type, _SAFE_SCALE, growth, 1 / growth, growth_interval=2)
+
+
+def _scaled_backward(loss: torch.Tensor, scaler: GradScaler) -> None:
+    """In float32, but overflowing at the scale at which float16 would."""
+    scaler.scale(loss * (math.inf if scaler.get_scale() > _LEAP else 1)).backward()
+
+
+def _clip_and_step(
+    model: nn.Module, optimizer: Any, scaler: GradScaler, max_norm: float, fault: str
+) -> None:
+    if fault != "clipped-while-scaled":
+        scaler.unscale_(optimizer)
+    if fault != "not-clipped":
+        nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    scaler.step(optimizer)
+    scaler.update()
+    if fault != "gradients-never-cleared":
+        optimizer.zero_grad()
+
+
+class Loop(Procedure):
+    """Calls `answer(model, optimizer, loader)`.
+
+    A high `lr` shows stale copies of the weights, and a low one shows updates lost to rounding.
+    """
+
+    label = "float32 training"
+    faults: ClassVar = {
+        "gradients-never-cleared": "The gradients were never cleared, so each update holds old ones.",
+        "stale-weight-copies": (
+            "Every forward pass used the first weights. Autocast keeps its 16-bit copies of them "
+            "until its block ends, so the block must end between updates."
+        ),
+    }
+
+    def __init__(self, batches: int, lr: float, seed: int = 0) -> None:
+        self.job, self.lr = classifier(_ROWS * batches, seed), lr
+        self.job.y.remainder_(2)  # something to learn at once, so that stale weights show
+
+    def run(self, answer: Callable[..., Any]) -> Run:
+        model, loader = self.job.model(), self.job.loader(_ROWS)
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.lr)
+        return observe_formats(lambda: answer(model, optimizer, loader), model)
+
+    def naive(self, *arguments: Any, fault: str = "") -> None:
+        model, optimizer, loader = arguments
+        device = device_of(model)
+        stale = fault == "stale-weight-copies"
+        with torch.autocast(device.type, torch.bfloat16, enabled=stale):
+            for x, y in loader:
+                if fault != "gradients-never-cleared":
+                    optimizer.zero_grad()
+                mean_loss(model, x.to(device), y.to(device)).backward()
+                optimizer.step()
+
+
+class Steps(Procedure):
+    """Calls `answer(model, optimizer, scaler, x, y, max_norm)` on each batch in turn."""
+
+    label = "float32 training"
+    faults: ClassVar = _SHARED_FAULTS | {
+        "scaled-loss-returned": "That is the scaled loss. Return the true one.",
+    }
+
+    def __init__(self, count: int, max_norm: float, overflow: bool = False, seed: int = 0) -> None:
+        self.job = classifier(_ROWS * count, seed)
+        self.max_norm, self.overflow = max_norm, overflow
+
+    def run(self, answer: Callable[..., Any]) -> Run:
+        model, (x, y) = self.job.model(), self.job.batch()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5 * self.overflow)
+        scaler = _scaler(self.overflow)
+        scales = [scaler.get_scale()]
+
+        def step(xs: torch.Tensor, ys: torch.Tensor) -> Any:
+            loss = answer(model, optimizer, scaler, xs, ys, self.max_norm)
+            scales.append(scaler.get_scale())
+            return loss
+
+        return observe_formats(
+            lambda: [*map(step, x.split(_ROWS), y.split(_ROWS))], model, scales=scales
+        )
+
+    def naive(self, *arguments: Any, fault: str = "") -> float:
+        model, optimizer, scaler, x, y, max_norm = arguments
+        loss = mean_loss(model, x, y)
+        reported = loss.item() * (scaler.get_scale() if fault == "scaled-loss-returned" else 1)
+        _scaled_backward(loss, scaler)
+        _clip_and_step(model, optimizer, scaler, max_norm, fault)
+        return reported
+
+
+class Epoch(Procedure):
+    """Calls `answer(model, optimizer, scheduler, scaler, loader, window, max_norm)`."""
+
+    label = "float32 training on whole windows"
+    faults: ClassVar = _SHARED_FAULTS | {
+        "unscaled-pieces": "The batches of a window were added at full size, not averaged.",
+        "scheduler-per-batch": "The scheduler steps after every batch, and not once per update.",
+        "scheduler-on-skipped-step": (
+            "The scheduler moved on after a window that the scaler skipped."
+        ),
+        "growth-taken-for-skip": (
+            "The scheduler stood still when the scale grew. Only a fall means a skipped step."
+        ),
+    }
+
+    def __init__(
+        self, windows: int, window: int, max_norm: float, overflow: bool = False, seed: int = 0
+    ) -> None:
+        self.job = classifier(_ROWS * windows * window, seed)
+        self.window, self.max_norm, self.overflow = window, max_norm, overflow
+
+    def one_batch(self) -> Run:
+        run = self.job.rows(_ROWS).full_batch()
+        run.label = "one batch in float32"
+        return run
+
+    def run(self, answer: Callable[..., Any]) -> Run:
+        model, loader = self.job.model(), self.job.loader(_ROWS)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.7)
+        scaler, rates = _scaler(self.overflow), record_rates(optimizer)
+        arguments = model, optimizer, scheduler, scaler, loader, self.window, self.max_norm
+        run = observe_formats(lambda: answer(*arguments), model, rates=rates)
+        run.notes.update(
+            scheduler_steps=scheduler.last_epoch, scales=[_SAFE_SCALE, scaler.get_scale()]
+        )
+        return run
+
+    def naive(self, *arguments: Any, fault: str = "") -> None:
+        model, optimizer, scheduler, scaler, loader, window, max_norm = arguments
+        batches = list(loader)
+        for start in range(0, len(batches), window):
+            columns = zip(*batches[start : start + window], strict=True)
+            x, y = (torch.cat(column).to(device_of(model)) for column in columns)
+            weight = window if fault == "unscaled-pieces" else 1
+            _scaled_backward(weight * mean_loss(model, x, y), scaler)
+            before = scaler.get_scale()
+            if fault == "scheduler-per-batch":
+                with warnings.catch_warnings(action="ignore"):  # torch warns of this very fault
+                    _advance(scheduler, window - 1)
+            _clip_and_step(model, optimizer, scaler, max_norm, fault)
+            moves = {
+                "scheduler-per-batch": True,
+                "scheduler-on-skipped-step": True,
+                "growth-taken-for-skip": scaler.get_scale() == before,
+            }
+            _advance(scheduler, moves.get(fault, scaler.get_scale() >= before))
+
+
+def _advance(scheduler: Any, steps: int) -> None:
+    for _ in range(steps):
+        scheduler.step()
