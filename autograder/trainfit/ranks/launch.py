@@ -27,6 +27,9 @@ _POLL_SECONDS = 0.01
 _GRACE_SECONDS = 0.5  # for the others to fail too, so that the same rank is blamed each time
 _MOST_OUTPUT = 20_000  # bytes shown for each rank
 
+# Importing these starts no thread and touches no GPU, so the warm server can do it once.
+_SAFE_TO_PRELOAD = ("trainfit.memory.", "trainfit.workloads.")
+
 _one_launch = threading.Lock()
 
 
@@ -75,8 +78,8 @@ def run(
         cannot finish, `Hang` is raised. A rank that raises or dies gives `RankFailed`.
     """
     _validate(function, size, timeout)
-    homes = (str(getattr(thing, "__module__", "")) for thing in (function, meter))
-    modules = [home for home in homes if home.startswith("trainfit.")]
+    homes = (str(getattr(thing, "__module__", "")) for thing in (function, meter, *arguments))
+    modules = [home for home in homes if home.startswith(_SAFE_TO_PRELOAD)]
     scratch = tempfile.TemporaryDirectory(prefix="ranks-", ignore_cleanup_errors=True)
     with scratch as name, _one_launch:
         folder = Path(name)

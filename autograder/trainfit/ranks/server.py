@@ -17,7 +17,7 @@ import sys
 import traceback
 from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 from trainfit.ranks.rank import live
 from trainfit.ranks.records import file_of
@@ -40,7 +40,7 @@ def serve() -> None:
         replies.write(b"\n")
 
 
-def _launch(folder: Path, size: int, requests: BinaryIO, replies: BinaryIO) -> None:
+def _launch(folder: Path, size: int, requests: IO[bytes], replies: IO[bytes]) -> None:
     lifeline, held = os.pipe()
     pids: list[int] = []
     try:

@@ -1,8 +1,11 @@
 """Observe an answer inside a rank. `expect.distributed.on_ranks` starts the ranks."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,13 +19,45 @@ from trainfit.memory.escapes import watch_escapes
 from trainfit.memory.meter import measure
 from trainfit.memory.placement import MixedDevices, on_host, virtual_device
 from trainfit.patching import wrapped
-from trainfit.workloads.runs import ModelState, Run
+from trainfit.workloads import runs
+from trainfit.workloads.runs import ModelState, Run, Suspect
 from trainfit.workloads.seeds import seeded
 
 _TAKE_TENSORS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "all_gather_into_tensor", "gather"),
     *("scatter", "reduce_scatter", "reduce_scatter_tensor", "send", "recv"),
 )
+
+
+@dataclass(frozen=True)
+class RankJob(ABC):
+    """A task for `size` ranks, and the same task done plainly by one process."""
+
+    size: int = 2
+    label: ClassVar[str] = "one process"
+    faults: ClassVar[dict[str, str]] = {}  # each mistake's name, and its diagnosis
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """A fresh model on the device, the same each time."""
+
+    @abstractmethod
+    def run(self, answer: Callable[..., Any]) -> Run:
+        """Inside a rank, call the answer on that rank's share."""
+
+    @abstractmethod
+    def naive(self, model: nn.Module, fault: str) -> Any:
+        """Do every rank's work here, rightly or with one of `faults`."""
+
+    def oracle(self) -> Run:
+        run = self._alone("")
+        for fault, message in self.faults.items():
+            run.suspects.append(Suspect(fault, message, partial(self._alone, fault)))
+        return run
+
+    def _alone(self, fault: str) -> Run:
+        model = self.model()
+        return runs.observe(partial(self.naive, model, fault), model, label=self.label)
 
 
 def prepared(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -70,6 +105,19 @@ def observe(
         recording=loop.Recording(),
         notes={"collectives": collectives},
     )
+
+
+@contextmanager
+def instances_of(kind: type) -> Iterator[list[str]]:
+    """Note the class's name each time that one is built, for tasks that ask for it by hand."""
+    built: list[str] = []
+
+    def note(initialise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        built.append(kind.__name__)
+        initialise(*args, **kwargs)
+
+    with wrapped(kind, "__init__", note):
+        yield built
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ from trainfit.callsite import Line
 from trainfit.checks import crashes
 from trainfit.checks.block import may_quote
 from trainfit.checks.diagnosis import close
-from trainfit.checks.failures import CannotRunHere, NotYet
+from trainfit.checks.failures import NotYet
+from trainfit.errors import CannotRunHere
 from trainfit.ranks.records import Raised
 from trainfit.units import format_bytes
 from trainfit.workloads.distributed import prepared
@@ -77,6 +78,16 @@ def synchronisations(runs: Sequence[Run], at_most: int, advice: str = "") -> Non
                 advice or "DDP reduces in every backward whose forward ran outside no_sync().",
                 mistake="too-many-synchronisations",
             )
+
+
+def by_hand(runs: Sequence[Run]) -> None:
+    """The answer built none of the ready-made classes that its job noted as `shortcuts`."""
+    for name in (name for run in runs for name in run.notes["shortcuts"]):
+        raise NotYet(
+            f"You used {name}, which is the right choice at work.",
+            "This exercise is to write what it does, from the collectives.",
+            mistake="not-by-hand",
+        )
 
 
 def _stand_in(raised: Raised) -> BaseException:
