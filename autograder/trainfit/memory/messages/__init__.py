@@ -1,0 +1,33 @@
+"""Explain a pasted out-of-memory error, or one that looks like it. Nothing here imports torch."""
+
+from dataclasses import replace
+
+from trainfit.memory.messages import logs, signs
+from trainfit.memory.messages.causes import judge
+from trainfit.memory.messages.explanation import Cause, Explanation
+from trainfit.memory.messages.figures import CLUES, find_reports
+from trainfit.memory.messages.logs import SIZE_LIMIT
+
+__all__ = ["SIZE_LIMIT", "Cause", "Explanation", "explain"]
+
+
+def explain(text: str | bytes | BaseException) -> Explanation:
+    """The figures, the cause and the first thing to try, for an error or a log that holds one.
+
+    Of several errors, the most telling is explained, and of equally telling ones the last.
+    """
+    streams = logs.read(text, clues=(CLUES, signs.CLUES))
+    found = [sign for stream in streams for sign in signs.find(stream)]
+    reports = [(stream, report) for stream in streams for report in find_reports(stream.text)]
+    if reports:
+        stream, report = max(reports, key=lambda r: (r[1].complete, r[0].line_at(r[1].position)))
+        explanation = judge(report)
+        if len(reports) > 1:
+            note = "The text holds more than one such error, and this is the last that is whole."
+            if report.complete:
+                explanation = replace(explanation, summary=f"{explanation.summary} {note}")
+        weight = signs.Weight.DECISIVE if report.complete else signs.Weight.PARTIAL
+        found.append(signs.Finding(weight, stream.line_at(report.position), explanation))
+    if not found:
+        return signs.NOTHING
+    return max(found, key=lambda finding: (finding.weight, finding.line)).explanation
