@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trainfit.devices import device
     from trainfit.memory.messages import explain
     from trainfit.memory.meter import measure
+    from trainfit.notebooks.progress import progress
     from trainfit.units import format_bytes
     from trainfit.views.feedback import check
 
@@ -24,6 +25,7 @@ __all__ = [
     "explain",
     "format_bytes",
     "measure",
+    "progress",
     "ranks",
     "views",
     "workloads",
@@ -35,6 +37,7 @@ __getattr__, __dir__ = lazy_names(
         "trainfit.devices": ["device"],
         "trainfit.memory.messages": ["explain"],
         "trainfit.memory.meter": ["measure"],
+        "trainfit.notebooks.progress": ["progress"],
         "trainfit.units": ["format_bytes"],
         "trainfit.views.feedback": ["check"],
     },

@@ -1,8 +1,10 @@
 """Find the course's lessons and sheets, in a clone or in an installed wheel."""
 
+import difflib
 from pathlib import Path
 
 from trainfit.errors import TrainfitError
+from trainfit.sources import Exercise, Sheet, read_sheet
 
 _PACKAGE = Path(__file__).resolve().parent
 
@@ -30,3 +32,13 @@ def find_sheet(name: str) -> Path:
             return source
     known = ", ".join(source.stem for source in sources)
     raise TrainfitError(f"There is no sheet {name!r}. Give the path of a .py source, or: {known}.")
+
+
+def find_exercise(name: str) -> tuple[Sheet, Exercise]:
+    sheets = map(read_sheet, sheet_sources())
+    known = {exercise.id: (sheet, exercise) for sheet in sheets for exercise in sheet.exercises}
+    if name not in known:
+        alike = " or ".join(difflib.get_close_matches(name, known))
+        guess = f" Did you mean {alike}?" if alike else ""
+        raise TrainfitError(f"There is no exercise {name!r}. Give the name that it defines.{guess}")
+    return known[name]

@@ -82,6 +82,15 @@ def read_sheet(path: Path) -> Sheet:
     return Sheet(path.stem, path, tuple(cells), exercises)
 
 
+def same_text(one: str, other: str) -> bool:
+    """Equal but for blank lines and the spaces that end a line, which editors change."""
+    return text_lines(one) == text_lines(other)
+
+
+def text_lines(text: str) -> tuple[str, ...]:
+    return tuple(line.rstrip() for line in text.splitlines() if line.strip())
+
+
 def _cell(marker: str, body: list[str], line: int) -> Cell:
     words = shlex.split(marker.partition("%%")[2])
     is_text = "[markdown]" in words

@@ -53,10 +53,10 @@ def test_a_lesson_builds_the_same_twice_and_runs_only_for_new_code(
     notebook = nbformat.read(built, 4)
     nbformat.validate(notebook)
     assert notebook.metadata.trainfit == {"lesson": "07_tiny", "format": 1}
-    printed, warned = notebook.cells[1].outputs
+    printed, warned = notebook.cells[2].outputs
     assert printed.text.startswith("cpu <cwd> <python>")
     assert warned.text.startswith("<cell>:6: UserWarning: careful")
-    (image,) = notebook.cells[2].outputs
+    (image,) = notebook.cells[3].outputs
     assert image.metadata == {"image/png": {"alt": "A rising line"}}
     assert sys.prefix.encode() not in first and b"model_id" not in first
     assert not list(course.rglob("litter.txt"))

@@ -25,7 +25,7 @@ assert NAME()
 # %% hidden="NAME" points=1
 assert NAME() == 1
 """
-ANSWER = 2
+ANSWER = 3
 
 
 @pytest.fixture
@@ -60,10 +60,10 @@ def test_the_answer_and_added_cells_keep_their_places(release, answer, bare):
 
 def test_an_edited_read_only_cell_is_restored_and_its_new_import_kept(release):
     cells = copy.deepcopy(release.cells)
-    cells[0].source = "import math\nROWS = 1"
+    cells[1].source = "import math\nROWS = 1"
     mended = repair(saved(cells), release)
-    assert [cell.source for cell in mended.notebook.cells[:2]] == ["ROWS = 4", "import math"]
-    assert [cell.source for cell in mended.unplaced] == [cells[0].source]
+    assert [cell.source for cell in mended.notebook.cells[1:3]] == ["ROWS = 4", "import math"]
+    assert [cell.source for cell in mended.unplaced] == [cells[1].source]
 
 
 def test_an_answer_to_a_dropped_exercise_is_kept_and_listed(sheets, release):

@@ -31,6 +31,7 @@ def test_each_cell_has_its_nbgrader_role(sheet, sheet_text):
     }
     assert roles == {
         "text-a-tiny-sheet-na-vely": (False, False, True, None),
+        "colab-set-up": (False, False, True, None),
         "code-offset-0": (False, False, True, None),
         "double_task": (False, False, True, None),
         "double": (True, False, False, None),

@@ -22,7 +22,7 @@ def release(course, monkeypatch):
             (course / name).parent.mkdir(parents=True, exist_ok=True)
             (course / name).write_bytes(data)
 
-    (course / "course/src/07_tiny.py").touch()
+    (course / "course/src/07_tiny.py").write_text("# %% [markdown]\n# # 07. Tiny", encoding="utf-8")
     monkeypatch.setattr(content, "root", lambda: course)
     publish(b"first")
     return publish
@@ -39,9 +39,9 @@ def start(cli, release, workspace):
 
 
 def test_a_workspace_mirrors_lessons_and_sheets_but_no_solution(start, workspace):
-    assert "Added 2 notebooks" in start().output
+    assert "Added 2 files" in start().output
     files = {p.relative_to(workspace).as_posix() for p in workspace.rglob("*") if p.is_file()}
-    assert files == {LESSON, SHEET, ".trainfit/manifest.json"}
+    assert files == {LESSON, SHEET, "start_here.ipynb", ".trainfit/manifest.json"}
     assert "up to date" in start().output
 
 

@@ -16,6 +16,11 @@ _ON_HOST = (
     "A tensor or a layer was left on the host, which fails on a GPU. Batches from a loader, new "
     "tensors and new layers all start there: move them to the model's device.",
 )
+_SCALER_ORDER = (
+    "scaler-out-of-order",
+    "After backward, the scaler's unscale_, step and update each run once per update, in that "
+    "order. Is one missing, or inside the loop over micro-batches?",
+)
 # Words in PyTorch's error, the mistake's name, and the advice.
 _KNOWN = (
     ("to be on the same device", *_ON_HOST),
@@ -31,6 +36,15 @@ _KNOWN = (
         "does not require grad and does not have a grad_fn",
         "graph-cut",
         "The loss has no graph: it was detached, rebuilt from a number, or made under no_grad.",
+    ),
+    ("has already been called", *_SCALER_ORDER),
+    ("is being called after step()", *_SCALER_ORDER),
+    ("No inf checks were recorded", *_SCALER_ORDER),
+    ("but _scale is None", "loss-not-scaled", "Call backward on scaler.scale(loss)."),
+    (
+        "Attempting to unscale FP16 gradients",
+        "weights-cast",
+        "The weights were cast to float16. Leave them in float32: autocast makes 16-bit copies.",
     ),
     (
         "modified by an inplace operation",

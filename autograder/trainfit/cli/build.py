@@ -6,6 +6,8 @@ from pathlib import Path
 import click
 
 from trainfit.errors import TrainfitError, missing_extra
+from trainfit.notebooks.catalogue import readme_with_table
+from trainfit.notebooks.files import write_atomically
 from trainfit.notebooks.layout import Source, find_sources, nearest_root, stray_files
 from trainfit.units import format_bytes
 
@@ -22,11 +24,7 @@ def command(names: tuple[str, ...], check: bool, execute: bool) -> None:
     """
     if check and execute:
         raise click.UsageError("--check runs nothing, so it cannot go with --execute.")
-    if not find_spec("nbgrader"):
-        raise missing_extra("nbgrader", "notebooks")
-    root = nearest_root()
-    if root.name == "_content" and not check:
-        raise TrainfitError("There is nothing to build here. Run this in a clone of the course.")
+    root = clone_root(or_installed=check)
     sources = find_sources(root, names)
 
     faults = []
@@ -39,6 +37,8 @@ def command(names: tuple[str, ...], check: bool, execute: bool) -> None:
         except TrainfitError as error:  # one broken source holds up no other
             faults.append(str(error))
 
+    if not names and not faults:
+        faults += _lesson_table(root, check)
     strays = _strays(root, sources if names else None)
     if check:
         faults += strays
@@ -48,6 +48,27 @@ def command(names: tuple[str, ...], check: bool, execute: bool) -> None:
         raise TrainfitError("\n".join(faults))
     if check:
         click.echo(f"Notebooks up to date: {sum(len(source.notebooks) for source in sources)}.")
+
+
+def clone_root(or_installed: bool = False) -> Path:
+    """The course to build."""
+    if not find_spec("nbgrader"):
+        raise missing_extra("nbgrader", "notebooks")
+    root = nearest_root()
+    if root.name == "_content" and not or_installed:
+        raise TrainfitError("There is nothing to build here. Run this in a clone of the course.")
+    return root
+
+
+def _lesson_table(root: Path, check: bool) -> list[str]:
+    readme, wanted = root / "README.md", readme_with_table(root)
+    if wanted is None or wanted == readme.read_bytes():
+        return []
+    if check:
+        return ["The lesson table in README.md is stale. Run: trainfit build"]
+    write_atomically(readme, wanted)
+    click.echo(f"{'wrote':9} README.md")
+    return []
 
 
 def _build(source: Source, execute: bool) -> None:

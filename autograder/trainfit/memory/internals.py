@@ -24,6 +24,7 @@ Operator = torch._ops.OpOverload
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
 any_requires_grad: Callable[..., bool] = _C._any_requires_grad
 is_wrapper_subclass = _python_dispatch.is_traceable_wrapper_subclass_type  # DTensor and its kind
+in_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 without_function_modes = _C.DisableTorchFunction
 leaves = _pytree.tree_leaves
 map_tensors: Callable[..., Any] = _pytree.tree_map_only

@@ -45,8 +45,9 @@ class Ledger:
         if may_replace is not None and may_replace.size == block.size:
             self.undecided = (block, may_replace)
         else:
-            del storage  # or the traceback of a refusal would keep it alive
-            self.require(block.size)
+            if self.budget is not None:
+                del storage  # or the traceback of a refusal would keep it alive
+                self.require(block.size)
             self._charge(block)
         self.blocks[key] = block
 
@@ -96,11 +97,6 @@ class Ledger:
             "and 0 bytes is reserved by PyTorch but unallocated. "
             "(This is trainfit's virtual GPU: its capacity is the budget given to measure.)"
         )
-
-    def set_role(self, storage: torch.UntypedStorage, role: Role) -> None:
-        block = self.blocks.get(id(storage))
-        if block is not None:
-            block.role = role
 
     def close(self) -> None:
         self._open = False

@@ -107,6 +107,16 @@ class Meter:
         """Each allocation as (number, bytes), and each release as (number, -bytes), in order."""
         return self._ledger.history.trace()
 
+    def alive(self) -> list[tuple[Line, int]]:
+        """The line that made each live storage, and its bytes. Cheap enough for every step."""
+        blocks = list(self._ledger.blocks.values())
+        return [(block.line, block.size) for block in blocks if block.line is not None]
+
+    def line_of(self, tensor: torch.Tensor) -> Line | None:
+        """The line that made this tensor's storage, if it is being counted."""
+        block = self._tracer.block_of(tensor)
+        return None if block is None else block.line
+
     def mark(self, label: str) -> None:
         """Label this moment on the timeline."""
         self._marks.append((len(self._ledger.history), label))

@@ -83,4 +83,19 @@ def _flop_formula(operator: Any, name: str) -> Callable[..., int] | None:
     """torch's own formulas, extended to the CPU's attention kernel and to in-place products."""
     name = name.replace("_for_cpu", "").removesuffix("_")
     packet = getattr(aten, name, None) if name and operator.namespace == "aten" else None
-    return flop_counter.flop_registry.get(packet)
+    formula = flop_counter.flop_registry.get(packet)
+    if formula is None or not hasattr(formula, "__wrapped__"):
+        return formula
+
+    def of_tensors(*args: Any, out_val: Any, **kwargs: Any) -> int:
+        # torch's wrapper does the same through pytrees, at several times the cost of the product.
+        shapes = {name: _shapes(value) for name, value in kwargs.items()}
+        return formula.__wrapped__(*map(_shapes, args), out_shape=_shapes(out_val), **shapes)
+
+    return of_tensors
+
+
+def _shapes(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_shapes(item) for item in value]
+    return value.shape if isinstance(value, torch.Tensor) else value

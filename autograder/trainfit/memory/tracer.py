@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 
-from trainfit.callsite import Line, frames, is_user_file, user_line
+from trainfit.callsite import Line, frames, is_user_file, user_frame, user_line
 from trainfit.memory import internals, operators, sizing
+from trainfit.memory.history import Block
 from trainfit.memory.ledger import Ledger, rounded
 from trainfit.memory.operators import Effect, Traits
 from trainfit.memory.placement import HOST_MARK
 from trainfit.memory.usage import Phase, Role
 
 _NO_KEYWORDS: dict[str, Any] = {}
-_PLAIN = torch.Tensor
+# Bound once, for the path that every operator takes.
+_in_function_mode, _backward_pass_id = internals.in_function_mode, internals.backward_pass_id
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, internals.any_requires_grad
+_FORWARD, _BACKWARD, _TEMPORARIES = Phase.FORWARD, Phase.BACKWARD, Role.TEMPORARIES
+_PLAIN, _SEQUENCES = torch.Tensor, (list, tuple)
 _NOTHING, _ALLOCATES = Effect.NOTHING, Effect.ALLOCATES
 
 
@@ -29,12 +34,18 @@ class Tracer(internals.DispatchMode):
         self._count_flops = count_flops
         self._size_first = device.budget is not None and not on_cuda
         self._thread = threading.get_ident()
+        self._last_code: CodeType | None = None
+        self._last_offset = 0
+        self._last_line: Line | None = None
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if types and any(map(internals.is_wrapper_subclass, types)):
             return NotImplemented  # it comes back as operators on the plain tensors inside
+        if _in_function_mode():  # it would be asked about each of the meter's own calls
+            with internals.without_function_modes():
+                return self.__torch_dispatch__(func, types, args, kwargs)
         if self.device.undecided is not None:
             self.device.settle()
         traits = operators.known.get(id(func)) or operators.learn(func)
@@ -66,14 +77,16 @@ class Tracer(internals.DispatchMode):
         if storage is None or ledger is None:
             return
         if id(storage) in ledger.blocks:
-            ledger.set_role(storage, role)
+            ledger.blocks[id(storage)].role = role
         else:
             ledger.add(storage, role, Phase.FORWARD, None)
 
+    def block_of(self, tensor: Any) -> Block | None:
+        return self.device.blocks.get(id(_storage(internals.local(tensor))))
+
     def set_role(self, tensor: Any, role: Role) -> None:
-        storage = _storage(internals.local(tensor))
-        if storage is not None:
-            self.device.set_role(storage, role)
+        if (block := self.block_of(tensor)) is not None:
+            block.role = role
 
     def resized(self, storage: torch.UntypedStorage, caller: FrameType | None) -> None:
         on_device = (storage.device.type == "cuda") == self._on_cuda
@@ -114,21 +127,21 @@ class Tracer(internals.DispatchMode):
 
     def _count(self, result: Any, traits: Traits, args: Any, caller: FrameType | None) -> None:
         phase = self._phase(caller)
-        role, may_replace = Role.TEMPORARIES, None
-        if torch.is_grad_enabled():
-            if internals.any_requires_grad(*args):
+        role, may_replace = _TEMPORARIES, None
+        if _is_grad_enabled():
+            if _any_requires_grad(*args):
                 role = Role.ACTIVATIONS
-        elif phase is Phase.BACKWARD and traits.in_place_unobserved and _by_engine(caller):
-            may_replace = self.device.blocks.get(id(_storage(args[0])))
+        elif traits.in_place_unobserved and phase is _BACKWARD and _by_engine(caller):
+            may_replace = self.block_of(args[0])
         if traits.copies:
             role = _role_of_copy(caller) or role
         line = self._line(caller)
         try:
-            for tensor in result if isinstance(result, list | tuple) else (result,):
-                storage = _storage(tensor)
-                ledger = None if storage is None else self._ledger(tensor, storage)
-                if storage is not None and ledger is not None and id(storage) not in ledger.blocks:
-                    ledger.add(storage, role, phase, line, may_replace)
+            for tensor in result if isinstance(result, _SEQUENCES) else (result,):
+                if (storage := _storage(tensor)) is not None:
+                    ledger = self._ledger(tensor, storage)
+                    if ledger is not None and id(storage) not in ledger.blocks:
+                        ledger.add(storage, role, phase, line, may_replace)
         finally:
             result = tensor = storage = None  # a refusal's traceback holds this frame
 
@@ -140,17 +153,26 @@ class Tracer(internals.DispatchMode):
         return self.device if self._on_cuda and tensor.is_cuda else None
 
     def _phase(self, caller: FrameType | None) -> Phase:
-        stepping = self.step_code is not None and not torch.is_grad_enabled()
-        if stepping and any(frame.f_code is self.step_code for frame in frames(caller)):
-            return Phase.OPTIMIZER
-        return Phase.FORWARD if internals.backward_pass_id() == -1 else Phase.BACKWARD
+        if self.step_code is not None and not _is_grad_enabled():
+            while caller is not None:
+                if caller.f_code is self.step_code:
+                    return Phase.OPTIMIZER
+                caller = caller.f_back
+        return _FORWARD if _backward_pass_id() == -1 else _BACKWARD
 
     def _line(self, caller: FrameType | None) -> Line | None:
-        line = None if caller is None else user_line(caller)
-        if line is None and threading.get_ident() != self._thread:
+        frame = caller and user_frame(caller)
+        if frame is None and threading.get_ident() != self._thread:
             # CUDA runs backward on a thread of its own, while the user's thread waits.
-            return user_line(sys._current_frames().get(self._thread))
-        return line
+            frame = user_frame(sys._current_frames().get(self._thread))
+        if frame is None:
+            return None
+        # Many allocations in a row come from one call, and a line number is slow to look up.
+        code, offset = frame.f_code, frame.f_lasti
+        if code is not self._last_code or offset != self._last_offset:
+            self._last_code, self._last_offset = code, offset
+            self._last_line = user_line(frame)
+        return self._last_line
 
     def _note_gradient(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
         self.set_role(gradient, Role.GRADIENTS)

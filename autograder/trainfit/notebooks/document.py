@@ -7,19 +7,30 @@ from collections.abc import Iterable
 import nbformat
 from nbformat import NotebookNode, v4
 
+from trainfit.notebooks import colab
+from trainfit.notebooks.layout import NOTEBOOK_METADATA
+from trainfit.notebooks.repository import Repository
 from trainfit.sources import Cell
 
 FORMAT = 1
-_KERNEL = {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"}
 
 
 def new_notebook(cells: list[NotebookNode], **identity: str) -> NotebookNode:
-    metadata = {
-        "kernelspec": _KERNEL,
-        "language_info": {"name": "python", "pygments_lexer": "ipython3"},
-        "trainfit": {**identity, "format": FORMAT},
-    }
+    metadata = {**NOTEBOOK_METADATA, **colab.METADATA, "trainfit": {**identity, "format": FORMAT}}
     return v4.new_notebook(cells=cells, metadata=nbformat.from_dict(metadata))
+
+
+def with_colab_cells(
+    cells: list[NotebookNode], repository: Repository | None, path: str
+) -> list[NotebookNode]:
+    """The cells of the notebook at `path`, with its link and set-up after the opening text."""
+    folded = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    code = colab.set_up_code(repository)
+    extra = [v4.new_code_cell(code, id=colab.SET_UP_ID, metadata=nbformat.from_dict(folded))]
+    if repository:
+        extra.insert(0, v4.new_markdown_cell(colab.link(repository, path), id=colab.LINK_ID))
+    opening = int(bool(cells) and cells[0].cell_type == "markdown")
+    return [*cells[:opening], *extra, *cells[opening:]]
 
 
 def new_cell(cell: Cell, name: str) -> NotebookNode:

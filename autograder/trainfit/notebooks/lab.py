@@ -10,11 +10,11 @@ from ipykernel.kernelspec import get_kernel_dict
 from jupyterlab.labapp import LabApp
 
 from trainfit.notebooks.files import write_atomically
-from trainfit.notebooks.workspace import STATE_FOLDER
+from trainfit.notebooks.layout import STATE_FOLDER
 
 
-def launch(workspace: Path, notebook: str | None = None) -> None:
-    """Serve until the learner stops it. With no `notebook`, JupyterLab reopens their last tabs."""
+def launch(workspace: Path, notebook: str) -> None:
+    """Serve until the learner stops it."""
     # A "python3" kernel of the user's own would win over this one, and may have no trainfit.
     state = workspace / STATE_FOLDER
     kernel = json.dumps(get_kernel_dict(), indent=1).encode()
@@ -27,9 +27,8 @@ def launch(workspace: Path, notebook: str | None = None) -> None:
         "--ServerApp.ip=127.0.0.1",
         f"--ServerApp.root_dir={workspace}",
         "--ServerApp.allow_root=True",  # rented GPU machines and containers have no other user
+        f"--LabApp.default_url=/lab/tree/{quote(notebook)}",
     ]
-    if notebook:
-        arguments.append(f"--LabApp.default_url=/lab/tree/{quote(notebook)}")
     LabApp.launch_instance(arguments)
 
 

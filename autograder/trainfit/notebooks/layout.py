@@ -8,6 +8,12 @@ from trainfit import content
 from trainfit.errors import TrainfitError
 
 REPOSITORY_SETTING = "course/src/repository.json"  # written by `trainfit links`
+STATE_FOLDER = ".trainfit"  # in a workspace
+DEFAULT_WORKSPACE = "~/trainfit-workspace"
+NOTEBOOK_METADATA = {
+    "kernelspec": {"display_name": "Python 3 (ipykernel)", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+}
 _LITTER = {".ipynb_checkpoints", "__pycache__", ".DS_Store"}
 
 
@@ -37,6 +43,11 @@ class Source:
         return self.root / "exercises" / self.name / f"ex{self.name}.ipynb"
 
     @property
+    def learner_path(self) -> str:
+        """Where `for_learners` is, in the clone and in a workspace alike."""
+        return self.for_learners.relative_to(self.root).as_posix()
+
+    @property
     def with_solutions(self) -> Path:
         """A sheet's nbgrader source."""
         return self.root / "solutions" / self.name / f"ex{self.name}.ipynb"
@@ -59,6 +70,16 @@ def nearest_root() -> Path:
     """The course that holds the working folder, or else the one that trainfit came with."""
     here = Path.cwd()
     return next(filter(holds_sources, [here, *here.parents]), None) or content.root()
+
+
+def nearest_workspace(given: str | Path | None = None) -> Path:
+    """The folder given, or else the workspace that holds the working folder, or the usual one."""
+    here = Path.cwd()
+    options = [Path(given)] if given else [here, *here.parents, Path(DEFAULT_WORKSPACE)]
+    for folder in (option.expanduser() for option in options):
+        if (folder / STATE_FOLDER / "manifest.json").is_file():
+            return folder
+    raise TrainfitError(f"There is no workspace at {options[-1]}. Make one with: trainfit start")
 
 
 def find_sources(root: Path, names: Sequence[str] = ()) -> list[Source]:

@@ -8,6 +8,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from trainfit.errors import TrainfitError
+from trainfit.notebooks.colab import is_colab_cell
 from trainfit.notebooks.document import cell_names, new_cell, new_notebook
 from trainfit.notebooks.execution import CellFailed, Cost, execute
 from trainfit.sources import Cell, read_cells
@@ -64,7 +65,7 @@ def _blank_lines_after(source: Path, cell: Cell) -> int:
 
 
 def _code_cells(notebook: NotebookNode) -> list[NotebookNode]:
-    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+    return [cell for cell in notebook.cells if cell.cell_type == "code" and not is_colab_cell(cell)]
 
 
 def _digest(notebook: NotebookNode) -> str:

@@ -11,8 +11,10 @@ from typing import Any
 
 from nbformat import NotebookNode, from_dict
 
+from trainfit.notebooks.colab import is_colab_cell
 from trainfit.notebooks.reading import make_ids_unique
 from trainfit.notebooks.repair_names import defined_names, statements
+from trainfit.sources import same_text, text_lines
 
 ADDED = "trainfit_added"  # the metadata key that marks a student's own cell
 
@@ -37,11 +39,6 @@ def is_added(cell: NotebookNode) -> bool:
     return ADDED in cell.metadata
 
 
-def same_text(one: str, other: str) -> bool:
-    """Equal but for blank lines and the spaces that end a line, which editors change."""
-    return _lines(one) == _lines(other)
-
-
 def repair(submission: NotebookNode, release: NotebookNode) -> Repair:
     """`submission` comes from `reading`. Neither notebook is changed."""
     theirs, ours = submission.cells, release.cells
@@ -55,7 +52,11 @@ def repair(submission: NotebookNode, release: NotebookNode) -> Repair:
     anchor = -1
     for index, cell in enumerate(theirs):
         slot = slot_of.get(index)
-        if slot is None:
+        if is_colab_cell(cell):  # these differ with where the copy came from
+            anchor = anchor if slot is None else slot
+            if extra := _new_definitions(cell, {"_set_up_colab"}):
+                added[anchor].append(_added(cell, extra))
+        elif slot is None:
             if grade_id(cell) and (is_answer(cell) or _nbgrader(cell).get("locked")):
                 unplaced.append(cell)
                 notes.append(f"The cell {grade_id(cell)!r} is not part of this sheet.")
@@ -80,13 +81,15 @@ def repair(submission: NotebookNode, release: NotebookNode) -> Repair:
             if not same_text(cell.source, ours[slot].source):
                 unplaced.append(cell)
                 notes.append(f"{_label(ours, slot)} is read-only but differed. It was restored.")
-                if extra := _new_definitions(cell, ours[slot]):
+                if extra := _new_definitions(cell, defined_names(ours[slot].source)):
                     added[slot].append(_added(cell, extra))
 
     notes += [
         f"{_label(ours, slot)} was missing. It was restored."
         for slot, cell in enumerate(ours)
-        if slot not in chosen and (cell.cell_type == "code" or is_answer(cell))
+        if slot not in chosen
+        and (cell.cell_type == "code" or is_answer(cell))
+        and not is_colab_cell(cell)
     ]
     if (order := sorted(chosen, key=chosen.__getitem__)) != sorted(order):
         notes.append("The sheet's cells were out of order. They were put back.")
@@ -122,7 +125,7 @@ def _plausible(cell: NotebookNode, original: NotebookNode) -> bool:
         return False
     if is_answer(original):
         return cell.cell_type != "code" or grade_id(original) in defined_names(cell.source)
-    return bool(set(_lines(cell.source)) & set(_lines(original.source)))
+    return bool(set(text_lines(cell.source)) & set(text_lines(original.source)))
 
 
 def _match_by_text(
@@ -130,11 +133,11 @@ def _match_by_text(
 ) -> None:
     by_text = defaultdict(list)
     for slot, cell in enumerate(ours):
-        by_text[cell.cell_type, _lines(cell.source)].append(slot)
+        by_text[cell.cell_type, text_lines(cell.source)].append(slot)
     last = -1
     for index, cell in enumerate(theirs):
         if index not in slots:
-            alike = by_text[cell.cell_type, _lines(cell.source)]
+            alike = by_text[cell.cell_type, text_lines(cell.source)]
             free = [slot for slot in alike if slot not in slots.values()]
             # Placeholders all read the same, so one stands for the next that is due.
             if fits := [slot for slot in free if slot > last] or free or alike:
@@ -189,11 +192,10 @@ def _choose(theirs: list[NotebookNode], copies: list[int], original: NotebookNod
     return max(copies, key=merit)
 
 
-def _new_definitions(cell: NotebookNode, original: NotebookNode) -> str:
+def _new_definitions(cell: NotebookNode, known: set[str]) -> str:
     """The imports, helpers and answers that were typed into a read-only cell."""
     if cell.cell_type != "code":
         return ""
-    known = defined_names(original.source)
     return "\n".join(
         statement.code
         for statement in statements(cell.source)
@@ -218,7 +220,3 @@ def _label(ours: list[NotebookNode], slot: int) -> str:
 def _nbgrader(cell: NotebookNode) -> dict[str, Any]:
     metadata = cell.metadata.get("nbgrader")
     return metadata if isinstance(metadata, dict) else {}
-
-
-def _lines(text: str) -> tuple[str, ...]:
-    return tuple(line.rstrip() for line in text.splitlines() if line.strip())

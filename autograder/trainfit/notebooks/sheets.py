@@ -6,8 +6,10 @@ from nbformat import NotebookNode, from_dict
 from nbgrader.preprocessors import IncludeHeaderFooter, SaveCells
 
 from trainfit.errors import TrainfitError
-from trainfit.notebooks.document import cell_names, new_cell, new_notebook
+from trainfit.notebooks.colab import is_colab_cell
+from trainfit.notebooks.document import cell_names, new_cell, new_notebook, with_colab_cells
 from trainfit.notebooks.keep_starters import release_preprocessors
+from trainfit.notebooks.repository import Repository
 from trainfit.sources import Cell, Sheet
 
 _SUFFIXES = {"answer": "", "manual": "", "check": "_check", "hidden": "_hidden"}
@@ -20,7 +22,7 @@ _HIDDEN = """\
 _NBGRADER_MARKER = re.compile(r"(BEGIN|END) (SOLUTION|HIDDEN TESTS|MARK SCHEME)")
 
 
-def source_notebook(sheet: Sheet) -> NotebookNode:
+def source_notebook(sheet: Sheet, repository: Repository | None = None) -> NotebookNode:
     """The instructor's notebook, with the answers and the hidden tests."""
     _refuse_leaks_and_free_marks(sheet)
     starters = {exercise.id: exercise.starter.source for exercise in sheet.exercises}
@@ -37,12 +39,15 @@ def source_notebook(sheet: Sheet) -> NotebookNode:
             starter = starters.get(names[cell.line], cell.source)  # a manual cell is its own
             node.metadata.trainfit = from_dict({"starter": starter})
         cells.append(node)
+    cells = with_colab_cells(cells, repository, f"exercises/{sheet.name}/ex{sheet.name}.ipynb")
+    for node in filter(is_colab_cell, cells):
+        node.metadata.nbgrader = _nbgrader_metadata(Cell(node.cell_type, node.source, 0), node.id)
     return new_notebook(cells, sheet=sheet.name)
 
 
-def release_notebook(sheet: Sheet) -> NotebookNode:
+def release_notebook(sheet: Sheet, repository: Repository | None = None) -> NotebookNode:
     """The student's notebook, as `nbgrader generate_assignment` makes it with KeepStarters."""
-    notebook = source_notebook(sheet)
+    notebook = source_notebook(sheet, repository)
     resources: dict[str, object] = {}
     for step in release_preprocessors():
         if step not in (IncludeHeaderFooter, SaveCells):  # these two need a course folder

@@ -1,21 +1,22 @@
-"""A learner's own copy of the lessons and sheets. Needs no Jupyter.
+"""A learner's own copy of the lessons and sheets.
 
-A manifest holds the digest of each file as it was written. A file is replaced only while it still
-has that digest, so nothing that the learner saved is ever written over.
+A file that the learner has changed is rewritten only to bring it up to a new release, with their
+work carried over, and only once a backup is on disk. Without Jupyter it is left as it is.
 """
 
-import hashlib
-import json
 import os
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 
 from trainfit.errors import TrainfitError
-from trainfit.notebooks.files import write_atomically
-from trainfit.notebooks.layout import find_sources, holds_sources
+from trainfit.notebooks.files import back_up, write_atomically
+from trainfit.notebooks.home import HOME, home_notebook
+from trainfit.notebooks.layout import Source, find_sources, holds_sources, scripts
+from trainfit.notebooks.manifest import Manifest, cell_digests, digest
+from trainfit.notebooks.progress import progress
 
-STATE_FOLDER = ".trainfit"
-_FORMAT = 1
+BACKUPS = "backups"  # not hidden, so that JupyterLab can open what is in it
 
 
 @dataclass
@@ -26,43 +27,115 @@ class Refresh:
     updated: list[str] = field(default_factory=list)
     kept: list[str] = field(default_factory=list)  # the learner has changed these
     behind: list[str] = field(default_factory=list)  # kept, though the course has a newer one
+    carried: dict[str, Path] = field(default_factory=dict)  # upgraded with work in; the backup
+    adopted: list[str] = field(default_factory=list)  # given answers from the clone
+    unplaced: list[str] = field(default_factory=list)  # sentences
 
 
-def refresh(workspace: Path, root: Path) -> Refresh:
-    """Make the workspace from the course at `root`, or bring its untouched files up to date."""
+def refresh(workspace: Path, root: Path, device: str) -> Refresh:
+    """Make the workspace from the course at `root`, or bring it up to date.
+
+    `device` is a sentence for the home notebook.
+    """
     _refuse_unfit(workspace.resolve(), root.resolve())
-    notebooks = [path for source in find_sources(root) if (path := source.for_learners).is_file()]
-    if not notebooks:
+    sources = [source for source in find_sources(root) if source.for_learners.is_file()]
+    if not sources:
         raise TrainfitError(f"{root} has no notebooks yet. Run: trainfit build")
-    manifest = workspace / STATE_FOLDER / "manifest.json"
-    written = _read_manifest(manifest)
-    result = Refresh()
+    refresher = _Refresher(workspace, Manifest.read(workspace))
     try:
-        for notebook in notebooks:
-            name = notebook.relative_to(root).as_posix()
-            _refresh_file(workspace, name, notebook.read_bytes(), written, result)
+        for source in sources:
+            refresher.notebook(source)
+        for script in scripts(root):
+            refresher.file(script.relative_to(root).as_posix(), script.read_bytes())
+        refresher.manifest.write(workspace)  # which makes the folder a workspace
+        refresher.home(home_notebook(root, progress(workspace), device))
     finally:
-        text = json.dumps({"format": _FORMAT, "files": written}, indent=1, sort_keys=True)
-        write_atomically(manifest, f"{text}\n".encode())
-    return result
+        refresher.manifest.write(workspace)
+    return refresher.result
 
 
-def _refresh_file(
-    workspace: Path, name: str, data: bytes, written: dict[str, str], result: Refresh
-) -> None:
-    target, newest = workspace / name, _digest(data)
-    if not os.path.lexists(target):
-        write_atomically(target, data)
-        result.added.append(name)
-    elif (found := _digest_on_disk(target)) != newest:
-        if found is None or found != written.get(name):
-            result.kept.append(name)
-            if written.get(name, newest) != newest:
-                result.behind.append(name)
+def pristine(source: Source) -> bytes:
+    """The notebook for learners, as built, even if answers have been typed into the clone's."""
+    data = source.for_learners.read_bytes()
+    if source.is_lesson or not find_spec("nbgrader") or cell_digests(data) is None:
+        return data
+    from trainfit.notebooks.build import learners_sheet
+    from trainfit.notebooks.carry import holds_answers
+
+    return learners_sheet(source) if holds_answers(data) else data
+
+
+class _Refresher:
+    def __init__(self, workspace: Path, manifest: Manifest) -> None:
+        self.workspace, self.manifest = workspace, manifest
+        self.result = Refresh()
+
+    def notebook(self, source: Source) -> None:
+        name, release = source.learner_path, pristine(source)
+        self.file(name, release)
+        in_clone = source.for_learners.read_bytes()
+        is_new = self.manifest.adopted.get(name) != digest(in_clone)
+        if in_clone != release and is_new and name not in self.result.behind:
+            self._adopt(name, in_clone, release)
+
+    def file(self, name: str, release: bytes) -> None:
+        target, origin = self.workspace / name, self.manifest.files.get(name)
+        found = _read(target)
+        if not os.path.lexists(target):
+            write_atomically(target, release)
+            self.result.added.append(name)
+        elif found == release:
+            pass
+        elif found is not None and digest(found) == origin:
+            write_atomically(target, release)
+            self.result.updated.append(name)
+        elif origin == digest(release):
+            self.result.kept.append(name)
+        elif not (found and self._upgrade(name, found, release)):
+            self.result.kept.append(name)
+            self.result.behind += [name] if origin else []
             return
-        write_atomically(target, data)
-        result.updated.append(name)
-    written[name] = newest
+        self.manifest.note_release(name, release)
+
+    def home(self, data: bytes) -> None:
+        found = _read(self.workspace / HOME)
+        if found and cell_digests(found) != self.manifest.cells.get(HOME):
+            backup = back_up(self.workspace / BACKUPS, HOME, found)
+            self.result.unplaced.append(f"{HOME} is written anew. Your edits are in {backup}")
+        write_atomically(self.workspace / HOME, data)
+        self.manifest.note_release(HOME, data)
+
+    def _upgrade(self, name: str, work: bytes, release: bytes) -> bool:
+        if not (name.endswith(".ipynb") and find_spec("nbgrader")):
+            return False
+        from trainfit.notebooks.carry import carry
+
+        try:
+            carried = carry(work, release, self.manifest.cells.get(name, ()))
+        except TrainfitError:  # no longer a notebook, and not ours to guess at
+            return False
+        self.result.carried[name] = self._replace(name, work, carried.data, carried.unplaced)
+        return True
+
+    def _adopt(self, name: str, in_clone: bytes, release: bytes) -> None:
+        from trainfit.notebooks.carry import adopt
+
+        current = _read(self.workspace / name) or b""
+        try:
+            carried = adopt(in_clone, current, release)
+        except TrainfitError as error:
+            self.result.unplaced.append(f"{name}: the clone's answers were not adopted. {error}")
+            return
+        self._replace(name, None if current == release else current, carried.data, carried.unplaced)
+        self.manifest.adopted[name] = digest(in_clone)
+        self.result.adopted.append(name)
+
+    def _replace(self, name: str, old: bytes | None, new: bytes, unplaced: list[str]) -> Path:
+        folder = self.workspace / BACKUPS
+        backup = folder if old is None else back_up(folder, name, old)
+        write_atomically(self.workspace / name, new)
+        self.result.unplaced += [f"{name}: {sentence}" for sentence in unplaced]
+        return backup
 
 
 def _refuse_unfit(workspace: Path, root: Path) -> None:
@@ -75,26 +148,8 @@ def _refuse_unfit(workspace: Path, root: Path) -> None:
         raise TrainfitError(f"{workspace} is a file. Give a folder for the workspace.")
 
 
-def _read_manifest(path: Path) -> dict[str, str]:
-    """With no manifest to read, every file that differs from the course counts as the learner's."""
+def _read(path: Path) -> bytes | None:
     try:
-        manifest = json.loads(path.read_text(encoding="utf-8"))
-        if manifest["format"] > _FORMAT:
-            raise TrainfitError(
-                f"A newer trainfit made the workspace {path.parents[1]}. "
-                "Upgrade trainfit, or give another folder."
-            )
-        return dict(manifest["files"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return {}
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _digest_on_disk(path: Path) -> str | None:
-    try:
-        return None if path.is_symlink() else _digest(path.read_bytes())
+        return None if path.is_symlink() else path.read_bytes()
     except OSError:
         return None

@@ -12,7 +12,7 @@ from trainfit.memory.meter import measure
 from trainfit.workloads import models
 from trainfit.workloads.jobs import Job, classifier, mean_loss
 from trainfit.workloads.oracles import Procedure, device_of, record_rates
-from trainfit.workloads.runs import Run, Suspect, observe
+from trainfit.workloads.runs import Run, Suspect, meter_alone, observe
 from trainfit.workloads.seeds import seeded
 
 
@@ -62,7 +62,8 @@ class Normalised(Job):
                     module.eval()
             mean_loss(model, x, y).backward()
 
-        return self.run(one_pass)
+        with meter_alone():
+            return self.run(one_pass)
 
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -94,6 +95,7 @@ class Epoch(Procedure):
     """Calls `answer(model, optimizer, scheduler, loader, window, max_norm)`."""
 
     label = "training on whole windows"
+    is_memory_baseline = False
     faults: ClassVar = {
         "last-window-dropped": "The batches after the last full window were never stepped on.",
         "mean-of-means": (

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from trainfit import devices
 from trainfit.workloads import models
 from trainfit.workloads.pieces import PADDING, wrong_sums
-from trainfit.workloads.runs import Run, observe, to_host
+from trainfit.workloads.runs import Run, meter_alone, observe, to_host
 from trainfit.workloads.seeds import seeded
 
 
@@ -60,7 +60,8 @@ class Job:
 
     @cached_property
     def _full_batch(self) -> Run:
-        run = self.run(lambda model, x, y: mean_loss(model, x, y).backward())
+        with meter_alone():
+            run = self.run(lambda model, x, y: mean_loss(model, x, y).backward())
         run.label = f"one pass over {len(self.x)} rows" if len(self.x) > 1 else "one row"
         return run
 

@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from trainfit.workloads.runs import Run, Suspect
+from trainfit.workloads.runs import Run, Suspect, meter_alone
 
 
 class Procedure(ABC):
     """Subclasses say how to call an answer, and write the naive version with its usual faults."""
 
     label: ClassVar[str] = "a correct loop"
+    is_memory_baseline: ClassVar[bool] = True  # if not, the oracle can run faster
     faults: ClassVar[dict[str, str]] = {}  # each mistake's name, and its diagnosis
 
     @abstractmethod
@@ -30,7 +32,8 @@ class Procedure(ABC):
 
     @cached_property
     def _oracle(self) -> Run:
-        run = self.run(self.naive)
+        with nullcontext() if self.is_memory_baseline else meter_alone():
+            run = self.run(self.naive)
         run.label = self.label
         run.suspects += [
             Suspect(fault, message, partial(self.run, partial(self.naive, fault=fault)))

@@ -1,7 +1,7 @@
 """Run a function under every instrument at once, and keep what it did."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ from trainfit.workloads.seeds import seeded
 
 Tensors = dict[str, torch.Tensor]
 
-_outcome_only = ContextVar("outcome_only", default=False)
+_meter_alone = ContextVar("meter_alone", default=False)
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,8 @@ class Suspect:
     run: Callable[[], "Run"]  # called only to explain a failure
 
     def outcome(self) -> "Run":
-        """Run it with the meter alone, which is several times faster."""
-        token = _outcome_only.set(True)
-        try:
+        with meter_alone():
             return self.run()
-        finally:
-            _outcome_only.reset(token)
 
 
 @dataclass
@@ -86,6 +82,19 @@ class RanOutOfMemory(Exception):
 
     def __init__(self, usage: Usage) -> None:
         self.usage = usage
+
+
+@contextmanager
+def meter_alone() -> Iterator[None]:
+    """For trusted code: `observe` is several times faster without its other instruments.
+
+    With no GPU, tensors on the host then count as the device's.
+    """
+    token = _meter_alone.set(True)
+    try:
+        yield
+    finally:
+        _meter_alone.reset(token)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -117,7 +126,7 @@ def observe(
         stack.enter_context(seeded(seed))
         stack.enter_context(torch.enable_grad())
         recording, escapes = loop.Recording(), Escapes()
-        if not _outcome_only.get():
+        if not _meter_alone.get():
             recording = stack.enter_context(loop.record())
             if not on_cuda:
                 stack.enter_context(virtual_device())

@@ -52,6 +52,7 @@ class Steps(Procedure):
     Every other batch is wild, so that a `max_norm` of a few clips some updates and not others.
     """
 
+    is_memory_baseline = False
     faults: ClassVar = {
         "gradients-never-cleared": _NEVER_CLEARED,
         "not-clipped": (
@@ -100,6 +101,7 @@ class Steps(Procedure):
 class Evaluation(Procedure):
     """Calls `answer(model, loader)` on a model with BatchNorm and dropout."""
 
+    is_memory_baseline = False
     faults: ClassVar = {
         "validated-in-training-mode": (
             "That is the loss in training mode, with dropout on and BatchNorm using each batch's "
@@ -130,6 +132,7 @@ class Evaluation(Procedure):
 class Schedule(Procedure):
     """Calls `answer(model, optimizer, loader, epochs, warmup)`: a warm-up, halved each epoch."""
 
+    is_memory_baseline = False
     faults: ClassVar = {
         "warm-up-per-epoch": "The warm-up is sized in updates, but it moves once per epoch.",
         "decay-per-batch": "The halving is meant for each epoch, but it happens after every batch.",
@@ -172,6 +175,7 @@ class Schedule(Procedure):
 class NewHead(Procedure):
     """Trains, calls `answer(model, optimizer, classes)`, and trains with what it returns."""
 
+    is_memory_baseline = False
     faults: ClassVar = {
         "stale-optimizer": (
             "The new head never moves. The optimizer holds the tensors that it was given, "
@@ -238,6 +242,7 @@ class NewHead(Procedure):
 class Fit(Procedure):
     """Calls `answer(model, optimizer, train_loader, val_loader, epochs)` on a job that overfits."""
 
+    is_memory_baseline = False
     faults: ClassVar = {
         "trained-in-eval-mode": (
             "After the first validation you train in eval mode, with dropout off and BatchNorm's "
