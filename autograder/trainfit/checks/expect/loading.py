@@ -1,0 +1,277 @@
+"""Expectations on the stream of samples. They start real workers, and leave none behind."""
+
+import itertools
+import random
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from trainfit.callsite import Line
+from trainfit.checks.block import may_quote
+from trainfit.checks.expect.values import that
+from trainfit.checks.failures import NotYet
+from trainfit.workloads import loading
+from trainfit.workloads.seeds import mixed_seed
+from trainfit.workloads.workers import from_notebook
+
+_MOST_SAMPLES = 1000  # a stream that never ends is cut here
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+
+
+def own_shuffle(make: Callable[..., Any], rows: int, batch_size: int, seed: int) -> None:
+    """`make(dataset, batch_size, seed)` gives new orders that depend on its seed alone."""
+
+    def epochs(seed: int, global_seed: int) -> tuple[list[list[int]], list[float]]:
+        loading.seed_everything(global_seed)
+        loader = make(TensorDataset(torch.arange(rows)), batch_size, seed)
+        that(isinstance(loader, DataLoader), "Return a DataLoader.", "wrong-type")
+        orders, draws = [], []
+        for _ in range(3):
+            batches = [batch.tolist() for (batch,) in itertools.islice(loader, _MOST_SAMPLES)]
+            _require_whole_epoch(batches, rows, batch_size)
+            orders.append([row for batch in batches for row in batch])
+            for _ in range(global_seed):  # as dropout would
+                draws += [torch.rand((), dtype=torch.float64).item(), np.random.rand()]
+                draws.append(random.random())
+        return orders, draws
+
+    with _workers():
+        (orders, draws), (others, other_draws) = epochs(seed, 1), epochs(seed, 2)
+        reseeded, _ = epochs(seed + 1, 1)
+    that(orders[0] != sorted(orders[0]), "The samples come in their stored order.", "not-shuffled")
+    that(
+        not set(draws) & set(other_draws),
+        "Two runs with different global seeds drew the same numbers after calling you.\n"
+        "You reseeded a global generator, which also fixes the weights and dropout that follow.",
+        "global-seed-changed",
+    )
+    that(
+        orders == others,
+        "With the same seed, the order changed when the global generators did.\n"
+        "The shuffle needs a generator that nothing else draws from, seeded with `seed`.",
+        "order-follows-global-seed",
+    )
+    that(
+        len({*map(tuple, orders)}) == len(orders),
+        "Two epochs came in the same order, and each needs a new one.\n"
+        "Did you shuffle once, or start from the same seed in every epoch?",
+        "same-order-each-epoch",
+    )
+    that(
+        orders[0] != reseeded[0],
+        f"Seeds {seed} and {seed + 1} give the same order. Is `seed` used?",
+        "seed-ignored",
+    )
+
+
+def _require_whole_epoch(batches: list[list[int]], rows: int, batch_size: int) -> None:
+    seen = [row for batch in batches for row in batch]
+    that(
+        sorted(seen) == list(range(rows)),
+        f"An epoch gave {len(seen)} samples, {len(set(seen))} of them different, and should give "
+        f"each of the {rows} once.\nKeep a short last batch, and do not sample with replacement.",
+        "samples-lost",
+    )
+    that(
+        all(len(batch) == batch_size for batch in batches[:-1]) and len(batches[0]) <= batch_size,
+        f"Your batches hold {[*map(len, batches)][:5]} samples, and should hold {batch_size}.",
+        "wrong-batch-size",
+    )
+
+
+def independent_workers(init: Callable[[int], Any], workers: int, rerun: bool = False) -> None:
+    """With `init` as the worker_init_fn, no draw repeats. `rerun` tries the loader's seed too."""
+
+    def draws(seed: int, epochs: int) -> list[list[dict[str, Any]]]:
+        generator = torch.Generator().manual_seed(mixed_seed(seed))
+        dataset = loading.HeldGenerators(rows=4 * workers)
+        return _read(dataset, workers, epochs, worker_init_fn=init, generator=generator)
+
+    first, second = draws(0, epochs=2)
+    for name in ("rng", "generator"):
+        values = {sample[name] for sample in first}
+        that(
+            len(values) == len(first),
+            f"{workers} workers drew {len(first)} numbers from dataset.{name}, and only "
+            f"{len(values)} are different.\nEach worker has its own copy of that generator, which "
+            "needs a seed of its own. Seeding the global generators does not reach it.",
+            "workers-repeat-each-other",
+        )
+        that(
+            not values & {sample[name] for sample in second},
+            f"The second epoch drew the same numbers from dataset.{name} as the first.\n"
+            "Workers start afresh in each epoch, with the same ids. What about them is new?",
+            "epochs-repeat",
+        )
+    if rerun:
+        that(
+            draws(0, epochs=1) == [first],
+            "A second run with the same loader seed drew other numbers.\n"
+            "Seed from what the loader gives the worker, and not from the clock or the system.",
+            "not-repeatable",
+        )
+
+
+def keyed_samples(wrap: Callable[..., Any], rows: int, seeds: Sequence[int], workers: int) -> None:
+    """`wrap(dataset, augment, seed)` gives draws that seed, epoch and index alone decide."""
+    dataset = [f"sample {index}" for index in range(rows)]
+
+    def noise(seed: int, epochs: Sequence[int], order: Sequence[int]) -> dict[Any, float]:
+        wrapped, found = wrap(dataset, loading.with_noise, seed), {}
+        that(len(wrapped) == rows, f"Its length is {len(wrapped)}, not {rows}.", "wrong-length")
+        for epoch in epochs:
+            wrapped.set_epoch(epoch)
+            for index in order:
+                item = wrapped[index]
+                that(
+                    isinstance(item, loading.Drawn) and item.sample == dataset[index],
+                    f"Item {index} should be what augment(dataset[{index}], rng) returns.",
+                    "wrong-sample",
+                )
+                found[seed, epoch, index] = item.noise
+        return found
+
+    forwards = {k: v for seed in seeds for k, v in noise(seed, range(3), range(rows)).items()}
+    _require_distinct(forwards)
+    seed = seeds[0]
+    that(
+        noise(seed, [2, 0], [*range(rows - 1, -1, -1), 1, 1]).items() <= forwards.items(),
+        "With the same seed and epoch, a sample changed when it was asked for in another order.\n"
+        "Its generator must not depend on earlier draws, or on anything but seed, epoch and index.",
+        "depends-on-order",
+    )
+    with _other_string_hashes(wrap):
+        that(
+            noise(seed, [0], range(rows)).items() <= forwards.items(),
+            "Your seeds come from hash() of text, which differs in every Python process.\n"
+            "A spawned worker, or tomorrow's run, would get other samples.",
+            "salted-hash",
+        )
+    wrapped = wrap(dataset, loading.with_noise, seed)
+    wrapped.set_epoch(1)
+    (samples,) = _read(wrapped, workers)
+    that(
+        [item.noise for item in samples] == [forwards[seed, 1, index] for index in range(rows)],
+        f"{workers} workers give other samples than none do.\n"
+        "Leave the worker's id and seed out of it.",
+        "depends-on-worker",
+    )
+
+
+def _require_distinct(noise: dict[tuple[int, int, int], float]) -> None:
+    first_with: dict[float, tuple[int, int, int]] = {}
+    for key, value in noise.items():
+        other = first_with.setdefault(value, key)
+        if other != key:
+            names = ("seed", "epoch", "index")
+            changed = [name for name, a, b in zip(names, other, key, strict=True) if a != b]
+            measured = f"(seed, epoch, index) = {other} and {key} got the same random numbers."
+            if len(changed) == 1:
+                advice = f"The {changed[0]} plays no part in your generator's seed."
+                raise NotYet(measured, advice, mistake=f"{changed[0]}-ignored")
+            advice = "Different keys collapse into one seed, as they do when added or multiplied."
+            raise NotYet(measured, advice, mistake="seeds-collide")
+
+
+def _other_string_hashes(answer: Any) -> Any:
+    """Inside the block, the answer's own module hashes text as another process would."""
+
+    def holds_text(value: Any) -> bool:
+        if isinstance(value, tuple | frozenset):
+            return any(map(holds_text, value))
+        return isinstance(value, str | bytes)
+
+    def salted(value: Any) -> int:
+        return hash((1, value) if holds_text(value) else value)
+
+    namespace = getattr(getattr(answer, "__getitem__", None), "__globals__", {})
+    return mock.patch.dict(namespace, {"hash": namespace.get("hash", salted)})
+
+
+def read_once(
+    stream: Callable[..., Any], lengths: list[int], workers: int, epochs: int = 1
+) -> None:
+    """In each epoch `stream(files, read)` gives every record once, and one worker opens each file."""
+    files = loading.Files(lengths)
+    wanted = Counter((file, n) for file, length in files.lengths.items() for n in range(length))
+    dataset = stream(list(files.lengths), files.read)
+    passes = _read(dataset, workers, epochs, persistent_workers=workers > 0 and epochs > 1)
+    for epoch, records in enumerate(passes, start=1):
+        that(
+            all(isinstance(record, loading.Record) for record in records),
+            "Yield the records themselves, one at a time, as `yield from read(file)` does.",
+            "wrong-sample",
+        )
+        case = f"With {len(lengths)} files and {workers} workers, epoch {epoch}"
+        got = Counter((record.file, record.line) for record in records)
+        that(
+            not got - wanted,
+            f"{case} gave some records {max(got.values(), default=0)} times, and each is due once."
+            "\nEvery worker runs all of __iter__. Ask there which worker this is: __init__ runs "
+            "before there are any.",
+            "records-repeated",
+        )
+        missing = sorted({file for file, _ in wanted - got})
+        advice = "The files need not divide evenly, and there may be fewer of them than workers."
+        if epoch > 1:
+            advice = "The first epoch used something up. __iter__ must leave the dataset as it is."
+        that(
+            not missing,
+            f"{case} gave {got.total()} of {wanted.total()} records, and missed some of "
+            f"{', '.join(missing)}.\n{advice}",
+            "records-lost",
+        )
+        if workers:
+            _require_shared_work(records, min(workers, len(lengths), 2), case)
+
+
+def _require_shared_work(records: list[loading.Record], least: int, case: str) -> None:
+    readers = {record.worker for record in records}
+    that(
+        None not in readers,
+        f"{case} was read before the workers started.\n"
+        "The files may not fit in memory. Read them in __iter__, as records are asked for.",
+        "read-in-advance",
+    )
+    opened = {(record.worker, file) for record in records for file in record.opened}
+    file, count = Counter(file for _, file in opened).most_common(1)[0]
+    that(
+        count == 1,
+        f"{case} had {file} opened by {count} workers, and one is enough.\n"
+        "Reading everything to keep a part saves no work. Share out the files, not the records.",
+        "files-read-twice",
+    )
+    that(len(readers) >= least, f"{case} was all read by one worker.", "work-not-shared")
+
+
+def _read(dataset: Any, workers: int, epochs: int = 1, **options: Any) -> list[list[Any]]:
+    """The samples of each epoch."""
+    with _workers():
+        loader = DataLoader(dataset, 2, num_workers=workers, collate_fn=loading.as_it_is, **options)
+        return [
+            [sample for batch in itertools.islice(loader, _MOST_SAMPLES) for sample in batch]
+            for _ in range(epochs)
+        ]
+
+
+@contextmanager
+def _workers() -> Iterator[None]:
+    """A worker's error arrives as a long text. Keep the student's lines, and the error itself."""
+    try:
+        with from_notebook():
+            yield
+    except Exception as error:
+        text = str(error)
+        if "in DataLoader worker process" not in text:
+            raise
+        frames = [Line(file, int(number), name) for file, number, name in _FRAME.findall(text)]
+        own = [f"  {line}" for line in frames if may_quote(line.file)]
+        last = text.strip().splitlines()[-1]
+        raise NotYet("A worker raised an error:", *own, last, mistake="raised") from None

@@ -1,0 +1,55 @@
+"""What comes out of a loader: which samples repeat, and who waits for whom."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from matplotlib.patches import Patch
+
+from trainfit.views.style import ALARM, INK, Picture, fill_style, new_figure, picture, styled
+
+Span = tuple[float, float]
+
+
+@styled
+def repeats(epochs: Sequence[torch.Tensor], title: str) -> Picture:
+    """A row of images for each epoch. One that has been seen before is marked, and red."""
+    columns = max(map(len, epochs))
+    figure, grid = new_figure(
+        0.5 + 1.1 * len(epochs), nrows=len(epochs), ncols=columns, squeeze=False
+    )
+    numbers: dict[bytes, int] = {}
+    for row, images in enumerate(epochs):
+        grid[row][0].set_ylabel(f"epoch {row + 1}")
+        for axes, image in zip(grid[row], images.cpu().numpy(), strict=False):
+            seen = image.tobytes() in numbers
+            number = numbers.setdefault(image.tobytes(), len(numbers) + 1)
+            axes.imshow(image, cmap="Reds" if seen else "Greys")
+            label, colour = (f"#{number} again", ALARM) if seen else (f"#{number}", INK)
+            axes.set_xlabel(label, color=colour, labelpad=2)
+            axes.set(xticks=[], yticks=[])
+            axes.spines[:].set_visible(False)
+    title = f"{title}: {len(numbers)} different samples in {sum(map(len, epochs))}"
+    figure.suptitle(title, x=0.01, ha="left")
+    return picture(figure, f"{title}. One row of augmented images for each epoch.")
+
+
+@styled
+def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str) -> Picture:
+    """When each process was busy. The lane called "training" is the model's; the rest load."""
+    heights = [len(lanes) for lanes in runs.values()]
+    figure, grid = new_figure(
+        1.5 + 0.4 * sum(heights), nrows=len(runs), sharex=True, squeeze=False, height_ratios=heights
+    )
+    for axes, (name, lanes) in zip(grid[:, 0], runs.items(), strict=True):
+        start = min(begin for spans in lanes.values() for begin, _ in spans)
+        for level, (lane, spans) in enumerate(lanes.items()):
+            bars = [(1000 * (begin - start), 1000 * (end - begin)) for begin, end in spans]
+            axes.broken_barh(bars, (level - 0.35, 0.7), **fill_style(int(lane != "training")))
+        axes.set_yticks(range(len(lanes)), list(lanes))
+        axes.invert_yaxis()
+        axes.set_title(name, fontweight="normal")
+    axes.set_xlabel("milliseconds")
+    keys = [Patch(label=label, **fill_style(n)) for n, label in enumerate(("training", "loading"))]
+    figure.legend(handles=keys, loc="outside right center")
+    figure.suptitle(title, x=0.01, ha="left")
+    return picture(figure, f"{title}. A timeline of each process.")
