@@ -28,7 +28,8 @@ lint: $(INSTALLED)
 COLAB_PYTHON ?= python3.13
 ENVS ?= .venvs
 ELSEWHERE := autograder/tests/memory autograder/tests/checks autograder/tests/views \
-	autograder/tests/course/test_lessons.py autograder/tests/course/test_sheets.py
+	autograder/tests/course/test_sheets.py \
+	autograder/tests/course/test_lessons.py::test_the_lesson_runs_and_draws_its_figures
 
 test-colab: $(ENVS)/colab/.installed
 	$(ENVS)/colab/bin/pytest -n 2 --dist worksteal $(ELSEWHERE) $(ARGS)
@@ -36,9 +37,11 @@ test-colab: $(ENVS)/colab/.installed
 test-newest: $(ENVS)/newest/.installed
 	$(ENVS)/newest/bin/pytest -n 2 --dist worksteal $(ELSEWHERE) $(ARGS)
 
+# Like Colab, this has no nbgrader.
 $(ENVS)/colab/.installed:
 	$(COLAB_PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install "torch==2.11.*" ipywidgets==7.7.1 ipython==7.34.0 --editable ".[dev]"
+	$(@D)/bin/pip install "torch==2.11.*" ipywidgets==7.7.1 ipython==7.34.0 ipykernel==6.17.1 \
+		nbclient pytest pytest-xdist hypothesis --editable ".[tuning]"
 	touch $@
 
 $(ENVS)/newest/.installed:

@@ -20,7 +20,11 @@ CHROMIUM = os.environ.get("TRAINFIT_CHROMIUM") or next(filter(None, map(shutil.w
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")
 
 PATIENCE = 180_000  # milliseconds
-ALL_AT_ONCE = "def accumulate(model, x, y, micro_batch): F.cross_entropy(model(x), y).backward()"
+ONE_BACKWARD = """def accumulate(model, x, y, micro_batch):
+    total = 0
+    for xs, ys in zip(x.split(micro_batch), y.split(micro_batch)):
+        total += F.cross_entropy(model(xs), ys, reduction="sum")
+    (total / len(x)).backward()"""
 IN_PIECES = """def accumulate(model, x, y, micro_batch):
     for xs, ys in zip(x.split(micro_batch), y.split(micro_batch)):
         (F.cross_entropy(model(xs), ys, reduction="sum") / len(x)).backward()"""
@@ -78,9 +82,9 @@ def page(address):
 
 def follow(page, link, heading):
     """Open a notebook by its link in the current one, and wait for its kernel."""
-    current = page.locator(".jp-NotebookPanel:not(.lm-mod-hidden)")
-    current.get_by_role("link", name=link).first.click()
-    expect(current.locator("h1")).to_contain_text(heading)
+    page.get_by_role("link", name=link).first.click()
+    current = page.locator(".jp-NotebookPanel", has=page.locator("h1", has_text=heading))
+    expect(current).to_be_visible()
     page.wait_for_function(
         "jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.status == 'idle'"
     )
@@ -102,7 +106,7 @@ def answer_and_check(page, sheet, code):
 
 
 def test_read_a_lesson_move_a_slider_fail_a_check_and_mend_it(page, tmp_path):
-    lesson = follow(page, "04. Gradient accumulation", "04.")
+    lesson = follow(page, "04. Gradient accumulation", "04. Gradient")
     command(page, "notebook:run-all-cells")
     expect(lesson.locator(".jp-RenderedText[data-mime-type$='error']")).to_have_count(0)
 
@@ -115,9 +119,9 @@ def test_read_a_lesson_move_a_slider_fail_a_check_and_mend_it(page, tmp_path):
     assert figure.get_attribute("src") != before
 
     sheet = follow(page, "sheet 04", "Sheet 04")
-    verdict = answer_and_check(page, sheet, ALL_AT_ONCE)
+    verdict = answer_and_check(page, sheet, ONE_BACKWARD)
     expect(verdict).to_contain_text("accumulate: not yet")
-    expect(verdict).to_contain_text("single forward pass")
+    expect(verdict).to_contain_text("8 forward passes and one backward")
     expect(verdict.get_by_alt_text("Memory while your accumulate ran")).to_be_visible()
     verdict.screenshot(path=tmp_path / "failed-check.png")
 

@@ -47,7 +47,8 @@ def timelines(measured: Mapping[str, Meter | Usage], *, budget: int | None = Non
         _draw_stack(axes, usage, unit)
         shaded |= _shade_phases(axes, usage)
         _draw_landmarks(axes, usage, unit, budget or usage.budget)
-        axes.set(title=title, xlabel="time, in allocations and releases", xticks=[])
+        xlabel = "time, in allocations and releases" if len(usages) < 3 else "time"
+        axes.set(title=title, xlabel=xlabel, xticks=[])
         axes.set_ylim(0, 1.16 * max(top, 1) / unit)
     grid[0][0].set_ylabel(unit_name)
     points = [point for usage in usages.values() for point in usage.timeline]

@@ -8,11 +8,13 @@ from trainfit.verdict import Margin
 from trainfit.workloads.runs import Run
 
 
-def peak_below(run: Run, ratio: float, *, of: Run, offload: bool = False, advice: str = "") -> None:
+def peak_below(
+    run: Run, ratio: float, *, of: Run, offload: bool = False, advice: str = "", mistake: str = ""
+) -> None:
     """The peak is at most `ratio` times the baseline's.
 
     Bytes moved to the host or to NumPy count too, unless `offload` allows that.
-    `advice` replaces the general guess at the cause.
+    `advice` and `mistake` replace the general guess at the cause, and its name.
     """
     _require_one_thread(run)
     budget = int(ratio * of.peak)
@@ -20,12 +22,12 @@ def peak_below(run: Run, ratio: float, *, of: Run, offload: bool = False, advice
     note_margin(Margin("memory", run.peak + aside, budget, run.cuda_peak))
     required = f"the budget is {format_bytes(budget)} ({ratio:g} times the peak of {of.label})"
     if run.peak > budget:
-        mistake, cause = _likely_cause(run)
+        guessed, cause = _likely_cause(run)
         raise NotYet(
             f"Your peak is {format_bytes(run.peak)}, and {required}.",
             *_make_up(run.usage),
             advice or cause,
-            mistake=mistake,
+            mistake=mistake or guessed,
             evidence=MemoryEvidence(run.usage, budget),
         )
     if run.peak + aside > budget:
