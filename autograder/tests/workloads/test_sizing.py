@@ -1,0 +1,93 @@
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from trainfit.errors import TrainfitError
+from trainfit.units import GiB
+from trainfit.views.sizing import cards, verdict
+from trainfit.workloads.prediction import Probe
+from trainfit.workloads.sizing import MODELS, Recipe, Shape, Transformer, run, size
+
+SMALL = Shape(layers=6, width=32, heads=2, hidden=128, vocabulary=200, positions=32, tied=True)
+GATED = Shape(layers=6, width=32, heads=4, hidden=96, vocabulary=16, gated=True)
+
+
+@pytest.mark.parametrize(("name", "published"), [("GPT-2", 124_439_808), ("7B", 6_738_415_616)])
+def test_models_have_the_published_number_of_parameters(name, published):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in Transformer(MODELS[name]).parameters()) == published
+
+
+@pytest.mark.parametrize(
+    ("shape", "recipe"),
+    [
+        (SMALL, {"batch": 2, "length": 64}),
+        (SMALL, {"length": 4, "optimizer": "AdamW, foreach=False"}),
+        (SMALL, {"length": 32, "precision": "bf16 autocast", "checkpointing": True}),
+        (SMALL, {"length": 32, "precision": "bf16 weights", "step_in_backward": True}),
+        (GATED, {"length": 96, "fused_attention": False, "optimizer": "SGD, momentum"}),
+        (GATED, {"length": 32, "lora_rank": 2, "checkpointing": True, "loss_chunks": 4}),
+        (GATED, {"length": 8, "optimizer": "SGD"}),
+        (replace(GATED, layers=1), {"length": 8}),
+    ],
+)
+def test_size_equals_a_step_on_real_tensors(shape, recipe):
+    sized, real = size(shape, **recipe), run(shape, Recipe(**recipe), fake=False)
+    assert sized.at_peak.by_role == real.at_peak.by_role
+    assert (sized.peak, sized.peak_phase) == (real.peak, real.peak_phase)
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("GPT-2", {"batch": 8, "precision": "bf16 autocast"}),
+        ("7B", {"length": 4096, "precision": "bf16 weights", "checkpointing": True}),
+    ],
+)
+def test_size_equals_the_run_at_full_depth(name, recipe):
+    whole = run(MODELS[name], Recipe(**recipe))
+    assert size(name, **recipe).at_peak.by_role == whole.at_peak.by_role
+
+
+def test_the_peak_may_move_to_another_phase_with_depth():
+    shallow, deep = (replace(GATED, vocabulary=400, layers=layers) for layers in (3, 8))
+    recipe = {"length": 128, "checkpointing": True}
+    assert size(shallow, **recipe).peak_phase != size(deep, **recipe).peak_phase
+    assert size(deep, **recipe).peak == run(deep, Recipe(**recipe), fake=False).peak
+
+
+def test_a_length_beyond_the_position_table_extends_it():
+    assert size(SMALL, length=64).at_peak.by_role["parameters"] == (
+        size(SMALL, length=32).at_peak.by_role["parameters"] + 32 * SMALL.width * 4
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "says"),
+    [
+        ("70B", {}, "GPT-2"),
+        ("7B", {"precision": "fp8"}, "bf16 autocast"),
+        ("7B", {"optimizer": "Lion"}, "AdamW"),
+        ("7B", {"batch": 0}, "1 or more"),
+        ("7B", {"length": 1.5}, "whole number"),
+    ],
+)
+def test_a_bad_choice_is_refused_with_the_remedy(model, recipe, says):
+    with pytest.raises(TrainfitError, match=says):
+        size(model, **recipe)
+
+
+def test_the_verdict_leaves_room_for_what_is_not_a_tensor():
+    assert verdict(23 * GiB) == "16 GB: no, 24 GB: tight, 80 GB: yes"
+    assert "16 GB: yes" in cards({"small": size(SMALL, length=32)}).alt
+
+
+@pytest.mark.parametrize("probe", [Probe(), Probe(fused_attention=True), Probe(heads=8)])
+def test_one_formula_gives_every_peak_that_a_learner_can_probe(probe):
+    sizes = [*product(probe.BATCHES, probe.LENGTHS), (16, 512)]
+    terms = torch.tensor([[1, b * n, b * n * n] for b, n in sizes], dtype=torch.float64)
+    peaks = torch.tensor([[probe.true_peak(*size)] for size in sizes], dtype=torch.float64)
+    fitted = terms @ torch.linalg.lstsq(terms[:-1], peaks[:-1]).solution
+    assert (fitted - peaks).abs().max() < 1
