@@ -1,5 +1,6 @@
 """Time `trainfit explain`, start-up included, on one message and on logs at the size limit."""
 
+import os
 import subprocess
 import sys
 import time
@@ -17,11 +18,12 @@ def filled(line: str) -> str:
     return MESSAGE + line * ((SIZE_LIMIT - len(MESSAGE)) // len(line))
 
 
-def seconds(text: str) -> float:
+def seconds(text: str) -> tuple[float, float]:
+    """Wall time, and CPU time where the system reports that of child processes."""
     command = [sys.executable, "-m", "trainfit", "explain"]
-    start = time.perf_counter()
+    start, cpu = time.perf_counter(), sum(os.times()[2:4])
     subprocess.run(command, input=text.encode(), capture_output=True, check=True)
-    return time.perf_counter() - start
+    return time.perf_counter() - start, sum(os.times()[2:4]) - cpu
 
 
 def main() -> None:
@@ -33,7 +35,8 @@ def main() -> None:
         "blank lines": filled("\n"),
     }
     for name, text in logs.items():
-        print(f"{name:30}{min(seconds(text) for _ in range(3)):.2f} s")
+        wall, cpu = min(seconds(text) for _ in range(3))
+        print(f"{name:30}{wall:.2f} s, of which CPU {cpu:.2f} s")
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ CASES = [
     ("live-tensors", bracketed(0.25, 2, 0.875, 0.125, 0.125)),
     ("live-tensors", bracketed(0.02, 80, 77, 0.5, 1)),
     ("live-tensors", modern(6, 24, 19, 3, 1.5)),
+    ("live-tensors", bracketed(0.125, 1, 0.25, 0, 0.0625)),
     ("live-tensors", mps(1, 18, 16, 1.5)),
     ("live-tensors", asynchronous(1, 8, 6.5, 0)),
     ("one-huge-request", modern(90, 24, 1, 0, 3, listed(19) + own(1.5))),
@@ -107,6 +108,8 @@ CASES = [
     ("other-process", mps(0.5, 18, 2, 15.75)),
     ("memory-cap", modern(1, 24, 5.5, 0.25, 17, "6.00 GiB allowed; ")),
     ("memory-cap", bracketed(7, 24, 0, 0, 23, "6.00 GiB allowed; ")),
+    ("memory-cap", modern(1, 24, 5.5, 0.25, 17, "6.00 GiB allowed; ").partition("Of the")[0]),
+    ("other-process", modern(1, 24, 1, 0, 0.5, own(1.5)).partition("Of the")[0]),
     ("memory-cap", asynchronous(1, 24, 5.5, 17, limit=6)),
     ("host-memory", HOST + "can't allocate memory: you tried to allocate 4096 bytes. Error code"),
     ("host-memory", "$ Torch: not enough memory: you tried to allocate 0GB. Buy new RAM!"),
@@ -122,7 +125,7 @@ CASES = [
     ("not-oom", "RuntimeError: CUDA error: an illegal memory access was encountered"),
     ("not-oom", "OutOfResources: out of resource: shared memory, Required: 9, Hardware limit: 8"),
     ("not-oom", '  if "out of memory" in str(e):\nRuntimeError: shapes cannot be multiplied'),
-    ("not-oom", "DataLoader worker (pid 5) is killed by signal: Segmentation fault. ValueError: x"),
+    ("not-oom", "RuntimeError: DataLoader worker (pid 5) is killed by signal: Aborted."),
     ("unknown", "CUDA error: out of memory\nCompile with X to enable device-side assertions."),
     ("unknown", "torch.OutOfMemoryError: Allocation on device"),
     ("unknown", "CUDA out of memory. Tried to allocate 96.00 MiB. GPU \0"),
@@ -135,6 +138,7 @@ CASES = [
     ("unknown", bracketed(0.25, 8, 1, 0, 6)),
     ("unknown", asynchronous(1, 24, 3, 0)),
     ("unknown", "epoch 3: loss 0.25, 2.00 GiB already allocated"),
+    ("unknown", "ERROR:torch.distributed.elastic:failed (exitcode: 1)\nChildFailedError:\n==="),
     ("unknown", ""),
 ]
 
@@ -260,6 +264,7 @@ def test_the_last_whole_error_is_explained():
     later = modern(3, 40, 20, 17, 1.5)
     found = explain(f"{FULL}\n{later}\nCUDA out of memory. Tried to allocate 2.00 MiB")
     assert figures(found) == figures(explain(later)) and "more than one" in found.summary
+    assert figures(explain(FULL + later)) == figures(found)
     assert explain(f"{FULL}\nskipped\nCUDA error: device-side assert triggered").cause == "not-oom"
 
 

@@ -20,12 +20,12 @@ def explain(text: str | bytes | BaseException) -> Explanation:
     found = [sign for stream in streams for sign in signs.find(stream)]
     reports = [(stream, report) for stream in streams for report in find_reports(stream.text)]
     if reports:
-        stream, report = max(reports, key=lambda r: (r[1].complete, r[0].line_at(r[1].position)))
+        reports.sort(key=lambda pair: (pair[1].complete, pair[0].line_at(pair[1].position)))
+        stream, report = reports[-1]
         explanation = judge(report)
-        if len(reports) > 1:
+        if sum(other.complete for _, other in reports) > 1:
             note = "The text holds more than one such error, and this is the last that is whole."
-            if report.complete:
-                explanation = replace(explanation, summary=f"{explanation.summary} {note}")
+            explanation = replace(explanation, summary=f"{explanation.summary} {note}")
         weight = signs.Weight.DECISIVE if report.complete else signs.Weight.PARTIAL
         found.append(signs.Finding(weight, stream.line_at(report.position), explanation))
     if not found:

@@ -39,13 +39,27 @@ def _cause(report: Report, request: int) -> Explanation:
     if capacity is None and request >= _BEYOND_ANY_CARD:
         return _huge(f"One request, of {show(request)}, is more than any card holds.")
     if not capacity or allocated is None:
-        summary = "The GPU refused a request, but the message is cut off before it says why."
-        return _unknown(summary, remedies.NO_FIGURES)
+        return _cut_off(sizes, request)
     return (
         _capped(report, request, capacity, allocated)
         or _wasted(report, request, capacity, allocated)
         or _needed(report, request, capacity, allocated)
     )
+
+
+def _cut_off(sizes: dict[str, int], request: int) -> Explanation:
+    """The start of a message can still show a cap, or another process."""
+    capacity, free = sizes.get("capacity"), sizes.get("free")
+    if capacity and free is not None:
+        if request <= free and sizes.get("allowed", capacity) < capacity:
+            summary = f"The card has room, but this process may use only {show(sizes['allowed'])}."
+            return Explanation(Cause.MEMORY_CAP, summary, remedies.MEMORY_CAP)
+        others = capacity - free - sizes.get("this_process", capacity)
+        if others >= max(0.1 * capacity, GiB, request - free):
+            summary = f"Other processes hold {show(others)} of {show(capacity)}."
+            return Explanation(Cause.OTHER_PROCESS, summary, remedies.OTHER_PROCESS, certain=False)
+    summary = "The GPU refused a request, but the message is cut off before it says why."
+    return _unknown(summary, remedies.NO_FIGURES)
 
 
 def _capped(report: Report, request: int, capacity: int, allocated: int) -> Explanation | None:
@@ -94,7 +108,7 @@ def _outsider(
     report: Report, outside: int, reserved: int, capacity: int
 ) -> tuple[int, Explanation | None]:
     """Who holds the memory that is neither free nor PyTorch's, if it is more than is usual."""
-    context = min(_CONTEXT, capacity // 2)
+    context = min(_CONTEXT, 3 * capacity // 4)
     own = report.sizes.get("this_process")
     if own is None:  # in a container, the failing process is listed like any other
         alike = [size for size in report.processes if -_SLACK <= size - reserved <= context]

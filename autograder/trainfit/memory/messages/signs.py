@@ -58,6 +58,7 @@ _OTHER_ERROR = Explanation(
     "The error in this text says nothing of a lack of memory.",
     remedies.OTHER_ERROR,
     "01_training_loop",
+    certain=False,
 )
 
 _SIGNS = (
@@ -134,7 +135,7 @@ _SIGNS = (
     ),
     _Sign(
         Weight.LOOK_ALIKE,
-        "_ALLOC_FAILED|_ALLOCATION_FAILED|STATUS_NOT_INITIALIZED|_INTERNAL_ERROR"
+        "_ALLOC_FAILED|_ALLOCATION_FAILED|STATUS_NOT_INITIALIZED|STATUS_INTERNAL_ERROR"
         "|STATUS_EXECUTION_FAILED|CUDNN_STATUS_NOT_SUPPORTED|valid cuDNN algorithm"
         "|unable to find an engine|NVML_SUCCESS ==|miopenStatus|RESULT_ERROR_OUT_OF_RESOURCES"
         "|cublas runtime error|error: unknown error|unspecified launch failure",

@@ -1,0 +1,74 @@
+"""The allocator model's card, block by block."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from trainfit.memory.allocator import Allocator, State
+from trainfit.units import format_bytes, unit_for
+from trainfit.views.style import ALARM, BACKING, COLOURS, INK, Picture, new_figure, picture, styled
+
+_LOOKS: dict[str, dict[str, Any]] = {
+    "tensor": {"facecolor": COLOURS[0], "edgecolor": "white", "linewidth": 0.6},
+    "reserved, unused": {"facecolor": "#FBE3B0", "edgecolor": COLOURS[3], "hatch": "////"},
+    "segment": {"fill": False, "edgecolor": INK, "linewidth": 1.5},
+    "free on the card": {"facecolor": "#ECECEC"},
+    "refused": {"fill": False, "edgecolor": ALARM, "linewidth": 1.6, "linestyle": "--"},
+}
+_THICKNESS = 0.64
+
+
+@styled
+def blocks(cards: Mapping[str, Allocator], title: str) -> Picture:
+    """One row for each allocator, with its segments laid end to end."""
+    figure, axes = new_figure(height=1.45 + 0.46 * len(cards))
+    reach = max(max(c.capacity or 0, c.reserved + (c.refused or 0), 1) for c in cards.values())
+    unit_name, unit = unit_for(reach)
+    for row, card in enumerate(cards.values()):
+        _draw_card(axes, row, card, unit, reach)
+    axes.set_yticks(range(len(cards)), list(cards))
+    axes.set(xlabel=unit_name, xlim=(0, 1.01 * reach / unit), ylim=(len(cards) - 0.5, -0.5))
+    axes.tick_params(axis="y", length=0)
+    axes.spines["left"].set_visible(False)
+    shown = {patch.get_gid() for patch in axes.patches}
+    keys = [Patch(label=kind, **look) for kind, look in _LOOKS.items() if kind in shown]
+    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
+    figure.suptitle(title, x=0.01, ha="left")
+    described = (f"{label}: {_describe(card)}." for label, card in cards.items())
+    return picture(figure, f"{title}. {' '.join(described)}")
+
+
+def _draw_card(axes: Axes, row: int, card: Allocator, unit: int, reach: int) -> None:
+    def box(kind: str, start: int, size: int, label: str = "", **text: Any) -> None:
+        axes.barh(row, size / unit, _THICKNESS, start / unit, gid=kind, **_LOOKS[kind])
+        if label and size / reach > 0.012 * len(label) + 0.008:
+            axes.text((start + size / 2) / unit, row, label, ha="center", va="center", **text)
+
+    if card.capacity:
+        box("free on the card", 0, card.capacity)
+    start = 0
+    for segment in card.segments:
+        at = start
+        for block in segment.blocks:
+            if block.state is State.UNMAPPED:
+                continue
+            if block.state is State.LIVE:
+                name = block.name if isinstance(block.name, str) else ""
+                box("tensor", at, block.size, name, color="white")
+            else:
+                box("reserved, unused", at, block.size, f"{block.size / unit:.3g}", bbox=BACKING)
+            at += block.size
+        box("segment", start, segment.size)
+        start += segment.size
+    if card.refused:
+        box("refused", start, card.refused, f"needs {card.refused / unit:.3g}", color=ALARM)
+
+
+def _describe(card: Allocator) -> str:
+    text = (
+        f"{format_bytes(card.allocated)} allocated and {format_bytes(card.reserved)} reserved, "
+        f"in {len(card.segments)} segment{'s' * (len(card.segments) != 1)}"
+    )
+    return f"{text}; {format_bytes(card.refused)} refused" if card.refused else text
