@@ -6,6 +6,7 @@ dispatch mode it leaves every other operator alone.
 """
 
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -74,7 +75,8 @@ def _describe(name: str, arguments: dict[str, Any]) -> Collective:
         str(whole[0].dtype).removeprefix("torch.") if whole else "",
         group.group_name,
         members,
-        user_lines(sys._getframe()),
+        # Not this thread's, because CUDA runs backward on a thread with no user frames.
+        user_lines(sys._current_frames().get(threading.main_thread().ident or 0)),
     )
 
 

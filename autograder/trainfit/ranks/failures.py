@@ -30,7 +30,7 @@ class Position(NamedTuple):
 
     rank: int
     doing: str  # follows "rank 1 "
-    lines: tuple[Line, ...] = ()
+    lines: tuple[Line, ...] | None = None  # None unless it is running
 
 
 class Hang(_Explained):
@@ -43,12 +43,14 @@ class Hang(_Explained):
             if lines:
                 self.add_note(f"rank {rank} is at {lines[-1]}")
 
-    def describe(self, may_quote: Callable[[str], bool]) -> str:
+    def describe(self, may_quote: Callable[[str], bool], otherwise: str = "") -> str:
         """The cause, and each rank's position with its innermost line that may be quoted."""
         text = [self.cause]
         for rank, doing, lines in self.positions:
             text.append(f"  rank {rank} {doing}")
-            text += [f"    {line}" for line in lines if may_quote(line.file)][-1:]
+            own = [str(line) for line in lines or () if may_quote(line.file)]
+            if lines is not None and (own or otherwise):
+                text.append(f"    {own[-1] if own else otherwise}")
         return "\n".join(text)
 
     def _render_traceback_(self) -> list[str]:

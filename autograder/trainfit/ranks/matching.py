@@ -31,12 +31,15 @@ class Matcher:
         """Why a call that is still unmatched can never be matched, if that is already sure."""
         waits = list(self._waits())
         returned = {j.rank for j in self._journals if isinstance(j.ending, Returned)}
-        for rank, _, missing in waits:
-            if gone := missing & returned:
-                cause = f"Rank {rank} would wait for ever, because rank {min(gone)} has returned."
-                return self.hang(cause)
         running = [j for j in self._journals if j.rank not in returned]
         waiting = {rank for rank, _, _ in waits}
+        for rank, _, missing in sorted(waits, key=lambda wait: wait[:2]):
+            # Let the others catch up first, so that the report is the same each time.
+            settled = all(j.rank in waiting for j in running)
+            overdue = self._journals[rank].still_for >= _STILL_PULSES
+            if (gone := missing & returned) and (settled or overdue):
+                cause = f"Rank {rank} would wait for ever, because rank {min(gone)} has returned."
+                return self.hang(cause)
         if running and all(j.rank in waiting and _is_blocked(j) for j in running):
             return self.hang("The ranks are waiting for each other.")
         return None

@@ -19,9 +19,11 @@ from trainfit.memory.escapes import watch_escapes
 from trainfit.memory.meter import measure
 from trainfit.memory.placement import MixedDevices, on_host, virtual_device
 from trainfit.patching import wrapped
-from trainfit.workloads import runs
+from trainfit.workloads.models import CLASSES
 from trainfit.workloads.runs import ModelState, Run, Suspect
 from trainfit.workloads.seeds import seeded
+
+Batch = tuple[torch.Tensor, torch.Tensor]
 
 _TAKE_TENSORS = (
     *("all_reduce", "broadcast", "reduce", "all_gather", "all_gather_into_tensor", "gather"),
@@ -57,7 +59,15 @@ class RankJob(ABC):
 
     def _alone(self, fault: str) -> Run:
         model = self.model()
-        return runs.observe(partial(self.naive, model, fault), model, label=self.label)
+        return observe(partial(self.naive, model, fault), model, label=self.label)
+
+
+def random_rows(count: int, features: int, seed: int) -> Batch:
+    """On the device. Scales differ, so that no row's loss can stand in for another's."""
+    with seeded(seed):
+        x = torch.randn(count, features) * torch.rand(count, 1) * 3
+        y = torch.randint(CLASSES, (count,))
+    return x.to(devices.device()), y.to(devices.device())
 
 
 def prepared(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -31,7 +31,8 @@ def on_ranks(function: Callable[..., Any], *arguments: Any, size: int = 2) -> li
         finished = ranks.run(prepared, function, *arguments, size=size, timeout=TIMEOUT)
     except ranks.Hang as hang:
         rule = "Every rank must start the same collectives, in the same order, and then return."
-        raise NotYet(hang.describe(may_quote), rule, mistake="ranks-hang") from None
+        where = hang.describe(may_quote, "in the check's own code, outside yours")
+        raise NotYet(where, rule, mistake="ranks-hang") from None
     except ranks.RankFailed as failure:
         if failure.raised is None:
             raise NotYet(str(failure), mistake="rank-died") from None

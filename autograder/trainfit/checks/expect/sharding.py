@@ -1,0 +1,145 @@
+"""Expectations for the sheet on pipelines and sharding."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import combinations, pairwise
+from typing import Any
+
+from torch import nn
+
+from trainfit.checks.block import note_margin
+from trainfit.checks.expect import distributed
+from trainfit.checks.expect.budgets import peak_below
+from trainfit.checks.expect.state import same_gradients, same_parameters
+from trainfit.checks.expect.values import that
+from trainfit.checks.failures import NotYet
+from trainfit.units import format_bytes
+from trainfit.verdict import Margin
+from trainfit.workloads.runs import ModelState, Run
+from trainfit.workloads.sharding import FullyShard, Pipeline, Resume, ShardedState
+
+Answer = Callable[..., Any]
+
+
+def balanced_stages(answer: Answer, model: nn.Sequential, stages: int) -> None:
+    """The answer cuts the model into consecutive stages, the largest as small as it can be."""
+    layers = list(model)
+    parts = answer(model, stages)
+    that(
+        isinstance(parts, list | tuple) and all(isinstance(p, nn.Sequential) for p in parts),
+        "Return a list of nn.Sequential, one for each stage.",
+        "wrong-type",
+    )
+    lengths = [len(part) for part in parts]
+    that(
+        len(parts) == stages and all(lengths),
+        f"Your stages hold {lengths} layers. There must be {stages} of them, and none empty.",
+        "wrong-stage-count",
+    )
+    that(
+        [id(layer) for part in parts for layer in part] == [id(layer) for layer in layers],
+        "Laid end to end, your stages are not the model. They must hold its own layers, each "
+        "once and in order: not copies, and not dealt out like cards.",
+        "layers-changed",
+    )
+    best = min(
+        max(_weight(layers[start:end]) for start, end in pairwise((0, *cuts, len(layers))))
+        for cuts in combinations(range(1, len(layers)), stages - 1)
+    )
+    sizes = [_weight(part) for part in parts]
+    that(
+        max(sizes) == best,
+        f"Your stages hold {', '.join(map(format_bytes, sizes))} of parameters, but the largest "
+        f"need be only {format_bytes(best)}. Balance bytes, not layers or elements, and compare "
+        "whole splits: a cut that looks best now can force a bad one later.",
+        "unbalanced-stages",
+    )
+
+
+def _weight(layers: Sequence[nn.Module] | nn.Sequential) -> int:
+    return sum(p.nbytes for layer in layers for p in layer.parameters())
+
+
+def pipelined(answer: Answer, job: Pipeline, ratio: float) -> None:
+    runs = distributed.on_ranks(job.run, answer, size=job.size)
+    before, after = _joined([x.before for x in runs]), _joined([x.after for x in runs])
+    same_gradients(replace(runs[0], before=before, after=after), job.oracle())
+    advice = (
+        "Too many micro-batches are in flight. Does your schedule run every forward before its "
+        "first backward, or does it not split the batch at all?"
+    )
+    baseline = job.unsplit()
+    for run in runs:
+        peak_below(run, ratio, of=baseline, advice=advice)
+
+
+def _joined(stages: Sequence[ModelState]) -> ModelState:
+    """The whole model's state, from that of its stages."""
+    numbered = list(enumerate(stages))
+    return ModelState(
+        {f"{n}.{name}": x for n, stage in numbered for name, x in stage.parameters.items()},
+        {f"{n}.{name}": x for n, stage in numbered for name, x in stage.gradients.items()},
+    )
+
+
+def state_sharded(answer: Answer, job: ShardedState, slack: float) -> None:
+    """Updates are plain AdamW's, and no rank holds more than `slack` times its share of state."""
+    runs, oracle = distributed.on_ranks(job.run, answer, size=job.size), job.oracle()
+    distributed.by_hand(runs)
+    distributed.ranks_agree(
+        runs, "parameters", "Each rank updated its own share. The others need the new values."
+    )
+    stale = max(run.notes["stale"] for run in runs)
+    that(
+        not stale,
+        f"The gradients of {stale} parameters were not cleared by zero_grad. Backward fills in "
+        "those that other ranks own too, and they would pile up for ever.",
+        "never-cleared",
+    )
+    same_parameters(runs[0], oracle, advice="Each parameter needs one AdamW update, at this `lr`.")
+    held = [_beside_weights(run) for run in runs]
+    plain = _beside_weights(oracle)
+    budget = int(slack * plain / job.size)
+    note_margin(Margin("memory", max(held), budget))
+    if max(held) > budget:
+        unsharded = min(held) > 0.9 * plain
+        raise NotYet(
+            f"Between steps the ranks hold {', '.join(map(format_bytes, held))} of state. "
+            f"Plain AdamW holds {format_bytes(plain)}, and the budget is {format_bytes(budget)}.",
+            "Nothing is sharded: every rank keeps moments for every parameter."
+            if unsharded
+            else "The shares are uneven. Deal out elements, not tensors: weights dwarf biases.",
+            mistake="state-not-sharded" if unsharded else "uneven-shards",
+        )
+
+
+def _beside_weights(run: Run) -> int:
+    return run.usage.at_end.total - sum(p.nbytes for p in run.after.parameters.values())
+
+
+def trains_sharded(answer: Answer, job: FullyShard, ratio: float) -> None:
+    runs, oracle = distributed.on_ranks(job.run, answer, size=job.size), job.oracle()
+    distributed.ranks_agree(
+        runs,
+        "parameters",
+        "Some parameters belong to no unit, so nothing averages their gradients. "
+        "Shard `model` itself too, in place.",
+    )
+    same_parameters(runs[0], oracle, advice="Sharding must not change the weights or the dtype.")
+    for run in runs:
+        gathers = [call.bytes for call in run.notes["collectives"] if call.name == "all_gather"]
+        largest = format_bytes(max(gathers, default=0))
+        advice = (
+            f"Your largest unit is {largest}, and it is gathered whole. What are your units, and "
+            "in which order did you make them?"
+        )
+        peak_below(run, ratio, of=oracle, advice=advice if gathers else "Nothing is sharded.")
+
+
+def resumes(answer: Answer, job: Resume) -> None:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for sitting, size in enumerate((job.size, job.resumed_size)):
+            runs = distributed.on_ranks(job.run, answer, folder, sitting, size=size)
+    advice = "Clip by the global norm, and bring back all of the weights and the optimizer's state."
+    same_parameters(runs[0], job.oracle(), advice=advice)

@@ -1,0 +1,591 @@
+# %% [markdown]
+# # Sheet 10: data parallelism
+#
+# Five exercises, about 90 minutes, after [the lesson](../../course/10_data_parallel.ipynb).
+# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+#
+# Except in exercise 4, a check calls your function on two or three real processes at once, with the process group
+# ready. The first check takes some seconds to start them. A hang is reported, usually at once and always within 45
+# seconds, and whatever you `print` is shown with its rank.
+
+# %%
+import contextlib
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.data import DataLoader, DistributedSampler, Subset
+
+from trainfit import check, expect, workloads
+
+# %% [markdown]
+# ## 1. Share out the data
+#
+# This generator feeds a training loop with `(epoch, batch)` pairs. It was written for one process. Repair
+# `shard_epochs(dataset, batch_size, epochs, seed)` for any number of ranks, which all get the same arguments.
+#
+# - In each epoch the ranks together see every row. Fewer rows than there are ranks may be seen twice.
+# - Every rank gets the same number of batches. All but its last hold `batch_size` rows.
+# - Each epoch is shuffled anew, so a rank's rows change from epoch to epoch.
+# - The order depends on `seed`, and not on torch's global generator, which differs from rank to rank.
+#
+# <details><summary>Hint 1</summary>
+#
+# `DataLoader` takes either `shuffle=True` or a `sampler`. Which of them knows about ranks?
+# </details>
+# <details><summary>Hint 2</summary>
+#
+# The ranks never talk about the order. Each computes the same shuffle from two numbers. Does your sampler get both?
+# </details>
+
+
+# %% starter="shard_epochs"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    loader = DataLoader(dataset, batch_size, shuffle=True)
+    for epoch in range(epochs):
+        for batch in loader:
+            yield epoch, batch
+
+
+# %% answer="shard_epochs"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    # The same seed on every rank: they must cut their shares from one and the same shuffle.
+    sampler = DistributedSampler(dataset, seed=seed)
+    loader = DataLoader(dataset, batch_size, sampler=sampler)
+    for epoch in range(epochs):
+        # Before iterating, because that is when the sampler shuffles.
+        sampler.set_epoch(epoch)
+        for batch in loader:
+            yield epoch, batch
+
+
+# %% check="shard_epochs" points=1
+with check(shard_epochs):
+    job = workloads.data_parallel.Epochs(rows=48, batch_size=4)
+    expect.data_parallel.shared_epochs(shard_epochs, job)
+
+# %% hidden="shard_epochs" points=2
+with check(shard_epochs):
+    job = workloads.data_parallel.Epochs(rows=49, batch_size=4, epochs=4, size=3)
+    expect.data_parallel.shared_epochs(shard_epochs, job)
+
+
+# %% right="shard_epochs"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    generator = torch.Generator().manual_seed(seed)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for epoch in range(epochs):
+        order = torch.randperm(len(dataset), generator=generator).tolist()
+        order += order[: -len(order) % size]
+        for batch in DataLoader(Subset(dataset, order[rank::size]), batch_size):
+            yield epoch, batch
+
+
+# %% wrong="shard_epochs" fails="check" says="same order"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, seed=seed))
+    for epoch in range(epochs):
+        for batch in loader:
+            yield epoch, batch
+
+
+# %% wrong="shard_epochs" fails="check" says="different shuffles"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    sampler = DistributedSampler(dataset, seed=seed + dist.get_rank())
+    for epoch in range(epochs):
+        sampler.set_epoch(epoch)
+        for batch in DataLoader(dataset, batch_size, sampler=sampler):
+            yield epoch, batch
+
+
+# %% wrong="shard_epochs" fails="check" says="Shuffle first"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    share = Subset(dataset, range(dist.get_rank(), len(dataset), dist.get_world_size()))
+    generator = torch.Generator().manual_seed(seed)
+    for epoch in range(epochs):
+        for batch in DataLoader(share, batch_size, shuffle=True, generator=generator):
+            yield epoch, batch
+
+
+# %% wrong="shard_epochs" fails="hidden" says="wait for ever"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    generator = torch.Generator().manual_seed(seed)
+    for epoch in range(epochs):
+        order = torch.randperm(len(dataset), generator=generator).tolist()
+        share = order[dist.get_rank() :: dist.get_world_size()]
+        for batch in DataLoader(dataset, batch_size, sampler=share):
+            yield epoch, batch
+
+
+# %% [markdown]
+# ## 2. DDP by hand
+#
+# Write `train_replica(model, optimizer, batches)` from collectives, without `DistributedDataParallel`. Each rank has
+# its own `model` and `optimizer`, and its own list of `(x, y)` batches on the model's device. The lists are equally
+# long, and the batches equally large.
+#
+# - The ranks' models were initialised differently. Start them all from **rank 0's** parameters and buffers.
+# - Take one update per batch. It must equal one process's update on the mean cross-entropy over all the ranks' rows.
+# - It must work for any optimizer and any number of ranks. Some parameters may be frozen.
+#
+# <details><summary>Hint 1</summary>
+#
+# Collectives write into the tensor that you give them. `model.state_dict()` holds every parameter and buffer, detached
+# but sharing their memory.
+# </details>
+# <details><summary>Hint 2</summary>
+#
+# What does `all_reduce` do by default, and what does the big batch's gradient need? What is a frozen parameter's `.grad`?
+# </details>
+
+
+# %% starter="train_replica"
+def train_replica(model, optimizer, batches):
+    raise NotImplementedError
+
+
+# %% answer="train_replica"
+def train_replica(model, optimizer, batches):
+    # Equal updates keep equal models equal. They do nothing to make them so.
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for p in model.parameters():
+            if p.grad is not None:
+                dist.all_reduce(p.grad)
+                # The batches are equally large, so the mean of the ranks' means is exact.
+                p.grad /= dist.get_world_size()
+        optimizer.step()
+
+
+# %% check="train_replica" points=1
+with check(train_replica):
+    job = workloads.data_parallel.Replicas(size=2)
+    expect.data_parallel.replicas_train_as_one(train_replica, job)
+
+# %% hidden="train_replica" points=2
+with check(train_replica):
+    for job in [
+        workloads.data_parallel.Replicas(size=3, extras=True),
+        workloads.data_parallel.Replicas(size=2, adam=True),
+    ]:
+        expect.data_parallel.replicas_train_as_one(train_replica, job)
+
+
+# %% right="train_replica"
+def train_replica(model, optimizer, batches):
+    state = [{name: tensor.cpu() for name, tensor in model.state_dict().items()}]
+    dist.broadcast_object_list(state, src=0)
+    model.load_state_dict(state[0])
+    trained = [p for p in model.parameters() if p.requires_grad]
+    for x, y in batches:
+        loss = F.cross_entropy(model(x), y) / dist.get_world_size()
+        bucket = torch.cat([g.flatten() for g in torch.autograd.grad(loss, trained)])
+        dist.all_reduce(bucket, async_op=True).wait()
+        for p, piece in zip(trained, bucket.split([p.numel() for p in trained]), strict=True):
+            p.grad = piece.view_as(p)
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="check" says="sum of the ranks' gradients"
+def train_replica(model, optimizer, batches):
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="check" says="as far apart as they began"
+def train_replica(model, optimizer, batches):
+    for x, y in batches:
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y) / dist.get_world_size()).backward()
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="check" says="disagree about which collective"
+def train_replica(model, optimizer, batches):
+    if dist.get_rank() == 0:
+        for tensor in model.state_dict().values():
+            dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y) / dist.get_world_size()).backward()
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="check" says="You used DistributedDataParallel"
+def train_replica(model, optimizer, batches):
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(ddp(x), y).backward()
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="hidden" says="leaves out the buffers"
+def train_replica(model, optimizer, batches):
+    for p in model.parameters():
+        dist.broadcast(p.detach(), src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y) / dist.get_world_size()).backward()
+        for p in model.parameters():
+            if p.grad is not None:
+                dist.all_reduce(p.grad)
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="hidden" says="not the weights"
+def train_replica(model, optimizer, batches):
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        for p in model.parameters():
+            dist.all_reduce(p.detach())
+            p.detach().div_(dist.get_world_size())
+
+
+# %% [markdown]
+# ## 3. A validation loss that does not depend on the number of GPUs
+#
+# This function reports one loss on two ranks and another on three. Repair
+# `exact_validation(model, dataset, batch_size)`. Every rank has the same plain `model`, already in eval mode, and the
+# same `dataset` of `(x, y)` rows on the host.
+#
+# - On **every** rank, return the mean cross-entropy over the dataset, as a float. Each row counts exactly once.
+# - Share the work: a rank may run its fair share of the rows plus one batch, at most `batch_size` at a time.
+# - Any number of rows must work, even fewer than there are ranks.
+# - With NCCL, a collective's tensor must be on the model's device. The check requires that on a CPU too.
+#
+# <details><summary>Hint 1</summary>
+#
+# There are two faults. One is in which rows the sampler hands out, and the other in how means are combined.
+# </details>
+# <details><summary>Hint 2</summary>
+#
+# With no collective inside the loop, the ranks need not have equal shares. Any list of row numbers can be a sampler.
+# </details>
+
+
+# %% starter="exact_validation"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    loader = DataLoader(dataset, batch_size, sampler=DistributedSampler(dataset, shuffle=False))
+    losses = [F.cross_entropy(model(x.to(device)), y.to(device)) for x, y in loader]
+    loss = torch.stack(losses).mean()
+    dist.all_reduce(loss)
+    return loss.item() / dist.get_world_size()
+
+
+# %% answer="exact_validation"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    # Unequal shares are safe here, because the loop holds no collective.
+    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    # Made before the loop, so that a rank with no rows still has something to contribute.
+    total = torch.zeros((), device=device)
+    for x, y in DataLoader(dataset, batch_size, sampler=share):
+        total += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum")
+    dist.all_reduce(total)
+    return total.item() / len(dataset)
+
+
+# %% check="exact_validation" points=1
+with check(exact_validation):
+    job = workloads.data_parallel.Validation(size=2, rows=21, batch_size=4)
+    expect.data_parallel.exact_loss(exact_validation, job)
+
+# %% hidden="exact_validation" points=2
+with check(exact_validation):
+    for rows, batch_size in [(31, 3), (2, 4)]:
+        job = workloads.data_parallel.Validation(size=3, rows=rows, batch_size=batch_size)
+        expect.data_parallel.exact_loss(exact_validation, job)
+
+
+# %% right="exact_validation"
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    rows = list(DistributedSampler(dataset))
+    losses = []
+    with torch.inference_mode():
+        for x, y in DataLoader(Subset(dataset, rows), batch_size):
+            losses += F.cross_entropy(model(x.to(device)), y.to(device), reduction="none").tolist()
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, dict(zip(rows, losses, strict=True)))
+    by_row = {row: loss for share in gathered for row, loss in share.items()}
+    return sum(by_row.values()) / len(by_row)
+
+
+# %% wrong="exact_validation" fails="check" says="counted twice"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    sampler = DistributedSampler(dataset, shuffle=False)
+    total = torch.zeros((), device=device)
+    for x, y in DataLoader(dataset, batch_size, sampler=sampler):
+        total += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum")
+    dist.all_reduce(total)
+    return total.item() / (len(sampler) * dist.get_world_size())
+
+
+# %% wrong="exact_validation" fails="check" says="mean of the ranks' means"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    mean = torch.zeros((), device=device)
+    for x, y in DataLoader(dataset, batch_size, sampler=share):
+        mean += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum") / len(share)
+    dist.all_reduce(mean)
+    return mean.item() / dist.get_world_size()
+
+
+# %% wrong="exact_validation" fails="check" says="work is not shared"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    total = 0.0
+    for x, y in DataLoader(dataset, batch_size):
+        total += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum").item()
+    return total / len(dataset)
+
+
+# %% wrong="exact_validation" fails="check" says="No backend type"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    total = torch.zeros(())
+    for x, y in DataLoader(dataset, batch_size, sampler=share):
+        total += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum").item()
+    dist.all_reduce(total)
+    return total.item() / len(dataset)
+
+
+# %% wrong="exact_validation" fails="hidden" says="waits in all_reduce"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    share = range(dist.get_rank(), len(dataset), dist.get_world_size())
+    total = 0.0
+    for x, y in DataLoader(dataset, batch_size, sampler=share):
+        loss = F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum")
+        dist.all_reduce(loss)
+        total += loss.item()
+    return total / len(dataset)
+
+
+# %% [markdown]
+# ## 4. An RNN that survives scatter and gather
+#
+# You inherit a time-major model that runs under `nn.DataParallel(model, dim=1)`. That cuts every tensor argument along
+# dimension 1, moves each piece to a GPU, and joins the outputs along dimension 1. The check does the same on your one
+# device. Repair the model's forward pass, `run_packed(rnn, x, lengths)`.
+#
+# - `x` has shape (time, rows, features). `lengths` has shape (1, rows), so that it is cut with `x`. Both are on the
+#   device, and the rows are in any order.
+# - `rnn` is a bidirectional, time-major `nn.GRU`, which must not read the padding.
+# - Return its output, of shape (time, rows, 2 x hidden), in the rows' order and with zeros past each row's length.
+#
+# <details><summary>Hint 1</summary>
+#
+# Packing wants its lengths in one dimension, on the host, and by default in falling order.
+# </details>
+# <details><summary>Hint 2</summary>
+#
+# What does a replica know about the length of the whole batch? Even its longest row may end in padding.
+# </details>
+
+
+# %% starter="run_packed"
+def run_packed(rnn, x, lengths):
+    output, _ = rnn(pack_padded_sequence(x, lengths[0]))
+    return pad_packed_sequence(output)[0]
+
+
+# %% answer="run_packed"
+def run_packed(rnn, x, lengths):
+    # Scatter moved the lengths to the GPU, and packing reads them on the host.
+    packed = pack_padded_sequence(x, lengths[0].cpu(), enforce_sorted=False)
+    output, _ = rnn(packed)
+    # Time was not cut, so x has the length that every replica must return.
+    return pad_packed_sequence(output, total_length=x.shape[0])[0]
+
+
+# %% check="run_packed" points=1
+with check(run_packed):
+    job = workloads.packed.Sequences(lengths=[9, 7, 4, 2], time=9)
+    expect.data_parallel.survives_gather(run_packed, job)
+
+# %% hidden="run_packed" points=2
+with check(run_packed):
+    for lengths, time, replicas in [([2, 6, 3, 1, 5, 4], 8, 2), ([1, 4, 5, 2, 3], 5, 3)]:
+        job = workloads.packed.Sequences(lengths, time, replicas)
+        expect.data_parallel.survives_gather(run_packed, job)
+
+
+# %% right="run_packed"
+def run_packed(rnn, x, lengths):
+    lengths, order = lengths.flatten().sort(descending=True)
+    output, _ = rnn(pack_padded_sequence(x[:, order], lengths.tolist()))
+    padded, _ = pad_packed_sequence(output)
+    return F.pad(padded, (0, 0, 0, 0, 0, len(x) - len(padded)))[:, order.argsort()]
+
+
+# %% wrong="run_packed" fails="check" says="longest row that this replica"
+def run_packed(rnn, x, lengths):
+    output, _ = rnn(pack_padded_sequence(x, lengths[0].cpu(), enforce_sorted=False))
+    return pad_packed_sequence(output)[0]
+
+
+# %% wrong="run_packed" fails="check" says="1D CPU int64"
+def run_packed(rnn, x, lengths):
+    output, _ = rnn(pack_padded_sequence(x, lengths[0], enforce_sorted=False))
+    return pad_packed_sequence(output, total_length=len(x))[0]
+
+
+# %% wrong="run_packed" fails="check" says="padding reached the RNN"
+def run_packed(rnn, x, lengths):
+    real = torch.arange(len(x), device=x.device).unsqueeze(1) < lengths
+    return rnn(x)[0] * real.unsqueeze(2)
+
+
+# %% wrong="run_packed" fails="hidden" says="unsort"
+def run_packed(rnn, x, lengths):
+    lengths, order = lengths[0].sort(descending=True)
+    output, _ = rnn(pack_padded_sequence(x[:, order], lengths.cpu()))
+    return pad_packed_sequence(output, total_length=len(x))[0]
+
+
+# %% [markdown]
+# ## 5. One synchronisation, and every token equal
+#
+# Write `synced_window(ddp, pieces)`. `ddp` is a `DistributedDataParallel` model whose gradients start as `None`.
+# `pieces` is this rank's list of `(tokens, targets)` micro-batches, on the device. `ddp(tokens)` gives logits of shape
+# (rows, length, vocabulary), and targets are padded with `-100`.
+#
+# - On every rank, leave in `.grad` the gradient of the mean cross-entropy over **all the real tokens of all the
+#   ranks**. Take no optimizer step.
+# - Exchange the gradients **once**. Collectives on a few numbers are free, and their tensors must be on the device.
+# - Use about the memory of one micro-batch.
+# - Ranks may hold different numbers of micro-batches, at least one each. Some may be nothing but padding.
+#
+# <details><summary>Hint 1</summary>
+#
+# Count before you compute. What must each rank know before its first backward?
+# </details>
+# <details><summary>Hint 2</summary>
+#
+# DDP will divide the sum of the ranks' gradients by the number of ranks, whether you want that or not.
+# </details>
+# <details><summary>Hint 3</summary>
+#
+# `contextlib.nullcontext()` is a `with` block that does nothing. Which micro-batch should get it?
+# </details>
+
+
+# %% starter="synced_window"
+def synced_window(ddp, pieces):
+    raise NotImplementedError
+
+
+# %% answer="synced_window"
+def synced_window(ddp, pieces):
+    total = sum((targets != -100).sum() for _, targets in pieces)
+    dist.all_reduce(total)
+    # DDP averages over the ranks. Multiplying by their number turns that back into a sum.
+    weight = dist.get_world_size() / total
+    for count, (tokens, targets) in enumerate(pieces, start=1):
+        # Forward is inside too, because that is when DDP decides whether backward will reduce.
+        with contextlib.nullcontext() if count == len(pieces) else ddp.no_sync():
+            loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+            (loss * weight).backward()
+
+
+# %% check="synced_window" points=1
+with check(synced_window):
+    job = workloads.data_parallel.Window(lengths=((32, 8, 20, 4), (16, 32, 10, 6)))
+    expect.data_parallel.one_window(synced_window, job)
+
+# %% hidden="synced_window" points=2
+with check(synced_window):
+    for lengths in [((32, 30, 25), (3, 5, 0)), ((32, 9), (0,), (4, 12, 0, 7))]:
+        job = workloads.data_parallel.Window(size=len(lengths), lengths=lengths)
+        expect.data_parallel.one_window(synced_window, job)
+
+
+# %% right="synced_window"
+def synced_window(ddp, pieces):
+    total = torch.zeros(1, device=pieces[0][0].device)
+    with ddp.no_sync():
+        for tokens, targets in pieces:
+            F.cross_entropy(ddp(tokens).transpose(1, 2), targets, reduction="sum").backward()
+            total += (targets >= 0).sum()
+    dist.all_reduce(total)
+    for p in ddp.parameters():
+        dist.all_reduce(p.grad)
+        p.grad /= total
+
+
+# %% wrong="synced_window" fails="check" says="synchronised its gradients 4 times"
+def synced_window(ddp, pieces):
+    total = sum((targets != -100).sum() for _, targets in pieces)
+    dist.all_reduce(total)
+    for count, (tokens, targets) in enumerate(pieces, start=1):
+        loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+        with contextlib.nullcontext() if count == len(pieces) else ddp.no_sync():
+            (loss * dist.get_world_size() / total).backward()
+
+
+# %% wrong="synced_window" fails="check" says="2.0 times too small"
+def synced_window(ddp, pieces):
+    total = sum((targets != -100).sum() for _, targets in pieces)
+    dist.all_reduce(total)
+    for count, (tokens, targets) in enumerate(pieces, start=1):
+        with contextlib.nullcontext() if count == len(pieces) else ddp.no_sync():
+            loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+            (loss / total).backward()
+
+
+# %% wrong="synced_window" fails="check" says="outside no_sync"
+def synced_window(ddp, pieces):
+    total = sum((targets != -100).sum() for _, targets in pieces)
+    with ddp.no_sync():
+        for tokens, targets in pieces:
+            loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+            (loss / total).backward()
+
+
+# %% wrong="synced_window" fails="check" says="One micro-batch at a time"
+def synced_window(ddp, pieces):
+    tokens, targets = (torch.cat(tensors) for tensors in zip(*pieces, strict=True))
+    total = (targets != -100).sum()
+    dist.all_reduce(total)
+    loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+    (loss * dist.get_world_size() / total).backward()
+
+
+# %% wrong="synced_window" fails="hidden" says="its own count of tokens"
+def synced_window(ddp, pieces):
+    total = sum((targets != -100).sum() for _, targets in pieces)
+    for count, (tokens, targets) in enumerate(pieces, start=1):
+        with contextlib.nullcontext() if count == len(pieces) else ddp.no_sync():
+            loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
+            (loss / total).backward()
