@@ -33,7 +33,7 @@ class ExecuteExercises(NbGraderPreprocessor):
         self, nb: NotebookNode, resources: dict[str, Any]
     ) -> tuple[NotebookNode, dict[str, Any]]:
         work = Work(nb.cells)
-        fatal: dict[Step, str] = {}
+        fatal: dict[Step, KernelEnded] = {}
         resources["trainfit"] = [
             _Attempt(nb.cells, exercise, work, fatal).grade(self._kernels)
             for exercise in self._sheet.exercises
@@ -49,12 +49,16 @@ class _Stop(Exception):
 
 
 class _StartAgain(Exception):
-    """A statement outside the exercise ended the kernel. The next kernel skips it."""
+    """The kernel was ended from outside, or by a statement that the next kernel will skip."""
 
 
 class _Attempt:
     def __init__(
-        self, cells: list[NotebookNode], exercise: Exercise, work: Work, fatal: dict[Step, str]
+        self,
+        cells: list[NotebookNode],
+        exercise: Exercise,
+        work: Work,
+        fatal: dict[Step, KernelEnded],
     ) -> None:
         index = {grade_id(cell): number for number, cell in enumerate(cells)}
         tests = [index[f"{exercise.id}_check"], index[f"{exercise.id}_hidden"]]
@@ -71,6 +75,7 @@ class _Attempt:
         self._needs = work.needs(index[exercise.id], tests[-1], self._untouched)
         self._results: list[CellResult] = []
         self._notes: list[str] = []
+        self._hit_limit = self._excused = False
 
     def grade(self, kernels: KernelSource) -> ExerciseResult:
         try:
@@ -78,7 +83,8 @@ class _Attempt:
         except _Stop as stop:
             for cell in self._tests[len(self._results) :]:
                 self._record(cell, [], scoring.unmarked(cell, stop.outcome, stop.message))
-        return ExerciseResult(self._name, tuple(self._results), tuple(dict.fromkeys(self._notes)))
+        notes = tuple(dict.fromkeys(self._notes))
+        return ExerciseResult(self._name, tuple(self._results), notes, self._hit_limit)
 
     def _run_in_turn(self, kernels: KernelSource) -> None:
         if self._untouched and not self._needs.defined_elsewhere:
@@ -88,7 +94,7 @@ class _Attempt:
                 with kernels() as kernel:
                     return self._run(kernel)
             except _StartAgain:
-                continue
+                self._results.clear()
             except KernelEnded as ended:  # before any of the student's code: not their fault
                 raise _Stop(Outcome.CANNOT_RUN, f"Setting up the sheet {ended}.") from None
         raise _Stop(Outcome.NOT_YET, "Your answer could not be run without that code.")
@@ -114,12 +120,14 @@ class _Attempt:
                 run = kernel.run(cell.source)
                 self._record(cell, run.outputs, scoring.mark(cell, run, kernel.call("verdicts")))
         except KernelEnded as ended:
+            self._weigh(ended)
             raise _Stop(Outcome.NOT_YET, f"While it was tested, your answer {ended}.") from None
 
     def _run_answer(self, kernel: Kernel) -> str | None:
         try:
             run = kernel.run(self._answer.source)
         except KernelEnded as ended:
+            self._weigh(ended)
             raise _Stop(Outcome.NOT_YET, f"Your answer cell {ended}.") from None
         self._answer.outputs = run.outputs
         return run.error
@@ -131,15 +139,24 @@ class _Attempt:
             where = f"In {home}, `{step.code.splitlines()[0][:60]}`"
             if step in self._fatal:
                 self._notes.append(f"{where} {self._fatal[step]}.")
+                self._hit_limit |= self._fatal[step].hit_limit
                 continue
             try:
                 error = kernel.run(step.code).error
             except KernelEnded as ended:
-                self._fatal[step] = str(ended)
+                self._weigh(ended)
+                self._fatal[step] = ended
                 self._notes.append(f"{where} {ended}.")
                 raise _StartAgain from None
             if error:
                 self._notes.append(f"{where} raised {error}")
+
+    def _weigh(self, ended: KernelEnded) -> None:
+        """A kill from outside is held against the student only if it happens again."""
+        self._hit_limit |= ended.hit_limit
+        if ended.from_outside and not self._excused:
+            self._excused = True
+            raise _StartAgain from None
 
     def _record(self, cell: NotebookNode, outputs: list[NotebookNode], result: CellResult) -> None:
         cell.outputs = scoring.agreeing_outputs(outputs, result)

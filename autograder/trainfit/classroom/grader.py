@@ -1,13 +1,12 @@
 """Turn a sheet and the bytes of a notebook into a Result. No gradebook or shared disk is used."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Self
 
 import nbformat
 from nbformat import NotebookNode
-from nbgrader.preprocessors import CheckCellMetadata
 
 from trainfit.classroom.execute_exercises import ExecuteExercises
 from trainfit.classroom.kernel import Kernel, KernelEnded, fresh_kernel
@@ -37,7 +36,7 @@ CAN_FORK = sys.platform == "linux"
 
 
 class Grader:
-    """Grades one notebook at a time. Keep it for many, and make one for each worker process."""
+    """Grades one notebook at a time. Keep it for many, and make one for each worker."""
 
     def __init__(
         self,
@@ -47,12 +46,16 @@ class Grader:
         *,
         preload: Sequence[str] = PRELOAD,
         fork: bool = CAN_FORK,
+        gpu: str | None = None,
     ) -> None:
         self.secret = secret
         self.limits = limits or Limits()
         self._choice = device
         self._device = device if device == "cpu" else None
         self._supervisor = Supervisor(preload, fork)
+        self._gpu = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        self._blank: tuple[Sheet, NotebookNode, NotebookNode] | None = None
+        self.gpus = 0  # how many there are, once `device` has looked
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +78,7 @@ class Grader:
                 ) from None
             if "error" in answer:
                 raise TrainfitError(answer["error"])
-            self._device = answer["device"]
+            self._device, self.gpus = answer["device"], answer["gpus"]
         return self._device
 
     def grade(self, sheets: Sheet | Sequence[Sheet], data: bytes, name: str = "The file") -> Result:
@@ -94,11 +97,13 @@ class Grader:
             return ungraded(sheets, Status.WRONG_SHEET, str(error))
         device = self.device()
 
-        repaired = repair(submission, release_notebook(sheet))
+        if self._blank is None or self._blank[0] != sheet:
+            self._blank = sheet, release_notebook(sheet), source_notebook(sheet)
+        _, release, source = self._blank
+        repaired = repair(submission, release)
         notebook = repaired.notebook
-        _restore_hidden_tests(notebook, sheet)
-        notebook, resources = CheckCellMetadata().preprocess(notebook, {})
-        notebook, resources = ExecuteExercises(sheet, self._kernel).preprocess(notebook, resources)
+        _restore_hidden_tests(notebook, source)
+        notebook, resources = ExecuteExercises(sheet, self._kernel).preprocess(notebook, {})
         exercises: tuple[ExerciseResult, ...] = tuple(resources["trainfit"])
         used = {cell.device for exercise in exercises for cell in exercise.cells if cell.device}
         complete = all(exercise.score is not None for exercise in exercises)
@@ -113,11 +118,16 @@ class Grader:
             executed=nbformat.writes(notebook),
         )
 
-    def _kernel(self) -> AbstractContextManager[Kernel]:
-        return fresh_kernel(self._supervisor, self.limits, self._variables())
+    @contextmanager
+    def _kernel(self) -> Iterator[Kernel]:
+        with fresh_kernel(self._supervisor, self.limits, self._variables()) as kernel:
+            if self._device == "cuda" and self.limits.gpu_share < 1:
+                kernel.call("limit_gpu", self.limits.gpu_share)
+            yield kernel
 
     def _variables(self) -> dict[str, str]:
-        return {DEVICE_VARIABLE: self._device or self._choice, SECRET_VARIABLE: self.secret}
+        device = self._device or self._choice
+        return {DEVICE_VARIABLE: device, SECRET_VARIABLE: self.secret, **self._gpu}
 
 
 def ungraded(sheets: Sequence[Sheet], status: Status, message: str) -> Result:
@@ -131,9 +141,9 @@ def _max_score(sheet: Sheet) -> int:
     return sum(exercise.check.points + exercise.hidden.points for exercise in sheet.exercises)
 
 
-def _restore_hidden_tests(notebook: NotebookNode, sheet: Sheet) -> None:
+def _restore_hidden_tests(notebook: NotebookNode, source: NotebookNode) -> None:
     cells = {grade_id(cell): cell for cell in notebook.cells}
-    for cell in source_notebook(sheet).cells:
+    for cell in source.cells:
         if cell.cell_type == "code" and cell.metadata.nbgrader.grade:
             cells[grade_id(cell)].source = cell.source
 

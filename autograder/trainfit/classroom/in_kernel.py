@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import import_module
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -24,13 +25,18 @@ def prepare() -> None:
         _limit(stream, shell)
 
 
-def device() -> dict[str, str]:
+def device() -> dict[str, Any]:
     from trainfit import devices
 
     try:
-        return {"device": devices.device().type}
+        kind = devices.device().type
     except TrainfitError as error:
         return {"error": str(error)}
+    return {"device": kind, "gpus": import_module("torch").cuda.device_count()}
+
+
+def limit_gpu(share: float) -> None:
+    import_module("torch").cuda.set_per_process_memory_fraction(share)
 
 
 def is_defined(name: str) -> bool:

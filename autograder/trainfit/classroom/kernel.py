@@ -19,7 +19,8 @@ from nbformat.v4 import new_code_cell, new_notebook, new_output
 from nbgrader.preprocessors import Execute
 
 from trainfit.classroom.limits import MAX_DISPLAY_BYTES, MAX_DISPLAYS, MAX_TEXT, Limits
-from trainfit.classroom.provisioner import SupervisedManager, Supervisor
+from trainfit.classroom.processes import KILLED, PAST_MEMORY, PAST_TIME
+from trainfit.classroom.provisioner import UNSUPERVISED, SupervisedManager, Supervisor
 from trainfit.classroom.scratch import furnish
 
 _CUT = "\n[More output was dropped.]\n"
@@ -32,6 +33,15 @@ _log.propagate = False
 
 class KernelEnded(Exception):
     """The message finishes a sentence, such as "ran past the time limit of 120 s"."""
+
+    @property
+    def hit_limit(self) -> bool:
+        return str(self).startswith((PAST_TIME, PAST_MEMORY))
+
+    @property
+    def from_outside(self) -> bool:
+        """Whether somebody else may have ended it, such as a system that is short of memory."""
+        return str(self).startswith((KILLED, UNSUPERVISED))
 
 
 @dataclass(frozen=True)

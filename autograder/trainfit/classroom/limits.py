@@ -16,6 +16,7 @@ MAX_DISPLAY_BYTES = 2 * MiB
 class Limits:
     seconds: float = 120  # of wall time, for each cell
     memory: int = 6 * GiB  # resident in host memory, for a kernel and its children together
+    gpu_share: float = 1  # of a GPU's memory, so that no neighbour can run a check out of it
 
     def __post_init__(self) -> None:
         if not 0 < self.seconds < math.inf:

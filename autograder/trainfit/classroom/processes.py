@@ -11,7 +11,12 @@ import psutil
 
 from trainfit.units import format_bytes
 
+PAST_TIME = "ran past the time limit"
+PAST_MEMORY = "went past the memory limit"
+KILLED = "was killed by the system"
+
 _INTERVAL = 0.1
+_SEARCH_INTERVAL = 0.5  # looking for new descendants reads every process on the machine
 
 
 class Watch:
@@ -25,7 +30,8 @@ class Watch:
         self._kernel = psutil.Process(pid)
         self._memory = memory
         self._clock = (float("inf"), 0.0)
-        self._seen: set[psutil.Process] = set()
+        self._seen: set[psutil.Process] = {self._kernel}
+        self._searched = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -50,23 +56,27 @@ class Watch:
         except psutil.TimeoutExpired:
             return None
         if code is not None and code < 0:
+            if code == -signal.SIGTERM or code == -signal.SIGKILL:
+                return KILLED
             return f"crashed Python ({signal.strsignal(-code)})"
         return f"ended the Python process (exit code {int(code or 0)})"
 
     def _breach(self) -> str | None:
         deadline, seconds = self._clock
         if time.monotonic() > deadline:
-            return f"ran past the time limit of {seconds:g} s"
-        family = self._family()
+            return f"{PAST_TIME} of {seconds:g} s"
+        due = time.monotonic() > self._searched + _SEARCH_INTERVAL
+        family = self._family() if due else self._seen
         # Resident sizes are cheap to read, but count a shared page once for each process.
         if all(sum(_size(p, exact) for p in family) > self._memory for exact in (False, True)):
-            return f"went past the memory limit of {format_bytes(self._memory)}"
+            return f"{PAST_MEMORY} of {format_bytes(self._memory)}"
         return None
 
     def _family(self) -> set[psutil.Process]:
         # Remembered, since outside Linux an orphan is no longer a descendant.
         self._seen = {process for process in self._seen if process.is_running()}
         self._seen.update(psutil.Process().children(recursive=True))
+        self._searched = time.monotonic()
         return self._seen
 
     def _kill_all(self) -> None:

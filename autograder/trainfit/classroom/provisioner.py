@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 
 from trainfit.classroom.processes import kill_group
 from trainfit.classroom.scratch import base_environment
+
+UNSUPERVISED = "lost the process that supervised it"
 
 _STARTUP_SECONDS = 120
 _LONGEST_SOCKET_PATH = 90
@@ -52,6 +55,7 @@ class Supervisor:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=base_environment(),
+                cwd=tempfile.gettempdir(),
                 start_new_session=True,  # Ctrl-C must leave it alive to clear up
             )
         if os.name == "posix":  # the kernel then exits if the supervisor is killed
@@ -92,7 +96,7 @@ class Supervisor:
             except BaseException:
                 self.close()  # an unread reply would answer the next request
                 raise
-        return {"ending": "lost the process that supervised it"}
+        return {"ending": UNSUPERVISED}
 
 
 class SupervisedProvisioner(LocalProvisioner):

@@ -45,6 +45,7 @@ class ExerciseResult:
     id: str
     cells: tuple[CellResult, ...]
     notes: tuple[str, ...] = ()  # errors in the student's cells that may explain a failure
+    hit_limit: bool = False  # of time or memory, so that a higher one could change the marks
 
     @property
     def score(self) -> int | None:

@@ -6,11 +6,16 @@ from pathlib import Path
 INSTALLERS = ("pip", "pip3", "uv", "conda", "mamba", "micromamba")
 NO_INSTALLS = "Packages are not installed or removed while grading."
 
+_NOT_INHERITED = (
+    *("PWD", "OLDPWD", "PYTHONSTARTUP", "JPY_PARENT_PID", "JPY_SESSION_NAME"),
+    *("RAY_ADDRESS", "RAY_AUTH_TOKEN"),
+)
+
 
 def base_environment() -> dict[str, str]:
     """This process's environment, less what tells where it runs. It must hold before imports."""
     environment = {"OMP_NUM_THREADS": "1", **os.environ}
-    for name in ("PWD", "OLDPWD", "PYTHONSTARTUP", "JPY_PARENT_PID", "JPY_SESSION_NAME"):
+    for name in _NOT_INHERITED:
         environment.pop(name, None)
     if path := environment.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))

@@ -35,6 +35,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text).encode("utf-8", "replace").decode("utf-8")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def _explanation(exercise: ExerciseResult) -> str:
     if exercise.outcome in (Outcome.PASSED, Outcome.NOT_ATTEMPTED):
         return ""

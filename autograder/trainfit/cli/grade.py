@@ -11,11 +11,11 @@ from trainfit import content
 from trainfit.classroom.limits import Limits
 from trainfit.classroom.results import Result, Status
 from trainfit.classroom.summary import printable, summary
+from trainfit.cli._limits import memory_limit_option, time_limit_option
 from trainfit.cli._options import device_option, json_option
 from trainfit.errors import TrainfitError, missing_extra
 from trainfit.settings import SECRET_VARIABLE
 from trainfit.sources import read_sheet
-from trainfit.units import GiB, parse_bytes
 
 
 @click.command()
@@ -27,22 +27,8 @@ from trainfit.units import GiB, parse_bytes
     metavar="SHEET",
     help="A sheet's name or number, or a private sheet's .py file. By default the notebook tells.",
 )
-@click.option(
-    "--time-limit",
-    metavar="SECONDS",
-    type=float,
-    default=Limits.seconds,
-    show_default=True,
-    help="For each cell.",
-)
-@click.option(
-    "--memory-limit",
-    metavar="SIZE",
-    type=parse_bytes,
-    default=f"{Limits.memory // GiB}GiB",
-    show_default=True,
-    help="Host memory for each exercise.",
-)
+@time_limit_option
+@memory_limit_option
 @device_option
 @json_option
 def command(

@@ -1,0 +1,1 @@
+"""A course folder: its sheets, students, submissions and gradebook."""

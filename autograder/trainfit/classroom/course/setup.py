@@ -1,0 +1,105 @@
+"""Make a course folder, or bring one up to date. Running it again loses nothing."""
+
+import io
+import re
+import secrets
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainfit import content
+from trainfit.classroom.course.book import COURSE_ID, Book
+from trainfit.classroom.course.folder import CONFIG, SECRET, Course, notebook_id
+from trainfit.errors import TrainfitError
+from trainfit.notebooks.document import to_bytes
+from trainfit.notebooks.files import write_atomically
+from trainfit.notebooks.sheets import release_notebook, source_notebook
+from trainfit.sources import Sheet, read_sheet
+
+HANDOUT = "handout.zip"
+
+_CONFIG = f"""\
+import os
+
+from trainfit.notebooks.keep_starters import release_preprocessors
+
+c = get_config()
+c.CourseDirectory.course_id = "{COURSE_ID}"
+c.CourseDirectory.root = os.path.dirname(os.path.abspath(__file__))
+c.GenerateAssignment.preprocessors = release_preprocessors()
+"""
+
+
+def initialise(root: Path, names: Sequence[str]) -> tuple[Course, list[str]]:
+    """Add the sheets with these names or paths. A course with none gets all of trainfit's.
+
+    Returns the course, and notes for the instructor.
+    """
+    course = Course(root.resolve())
+    sources = [content.find_sheet(name) for name in names]
+    if not sources and not course.sheet_sources():
+        sources = content.sheet_sources()
+    for source in sources:
+        _check(read_sheet(source))
+    (course.root / "sheets").mkdir(parents=True, exist_ok=True)
+    with course.locked():
+        (course.root / "submitted").mkdir(exist_ok=True)
+        if not (course.root / CONFIG).exists():
+            write_atomically(course.root / CONFIG, _CONFIG.encode())
+        if not (course.root / SECRET).exists():
+            write_atomically(course.root / SECRET, f"{secrets.token_hex(16)}\n".encode())
+            (course.root / SECRET).chmod(0o600)
+        notes = []
+        for source in sources:
+            notes += _replace(course, course.root / "sheets" / source.name, source.read_bytes())
+        with Book(course) as book:
+            for source in course.sheet_sources():
+                notes += publish(course, book, read_sheet(source))
+        _write_handout(course)
+    return course, notes
+
+
+def publish(course: Course, book: Book, sheet: Sheet) -> list[str]:
+    """Make the gradebook, source/ and release/ agree with the sheet."""
+    _check(sheet)
+    book.register(sheet)
+    file = Path(sheet.name, f"{notebook_id(sheet.name)}.ipynb")
+    return [
+        note
+        for step, make in (("source", source_notebook), ("release", release_notebook))
+        for note in _replace(course, course.root / step / file, to_bytes(make(sheet)))
+    ]
+
+
+def _check(sheet: Sheet) -> None:
+    # nbgrader puts the name in globs and URLs.
+    if not re.fullmatch(r"\w[\w-]*", sheet.name):
+        raise TrainfitError(f"Rename {sheet.path}, with only letters, digits, _ and - before .py.")
+    if not sheet.exercises:
+        raise TrainfitError(f"{sheet.path} holds no exercise. See docs/writing-exercises.md.")
+    source_notebook(sheet)  # which refuses a sheet that would leak an answer
+
+
+def _replace(course: Course, path: Path, data: bytes) -> list[str]:
+    notes = []
+    if path.exists():
+        if path.read_bytes() == data:
+            return []
+        kept = course.set_aside(path).relative_to(course.root)
+        notes.append(f"Replaced {path.relative_to(course.root)}. The old one is {kept}.")
+    write_atomically(path, data)
+    return notes
+
+
+def _write_handout(course: Course) -> None:
+    """The lessons and the published sheets. A private sheet may be an exam, so it stays out."""
+    published = {source.stem for source in content.sheet_sources()}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as handout:
+        for lesson in sorted((content.root() / "course").glob("*.ipynb")):
+            handout.write(lesson, f"course/{lesson.name}")
+        for source in course.sheet_sources():
+            if source.stem in published:
+                file = f"{source.stem}/{notebook_id(source.stem)}.ipynb"
+                handout.write(course.root / "release" / file, f"exercises/{file}")
+    write_atomically(course.root / HANDOUT, buffer.getvalue())

@@ -1,0 +1,1 @@
+"""Turn a download from a learning management system into submissions."""

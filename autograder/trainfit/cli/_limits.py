@@ -1,0 +1,23 @@
+"""The options for what a student's code may use."""
+
+import click
+
+from trainfit.classroom.limits import Limits
+from trainfit.units import GiB, parse_bytes
+
+time_limit_option = click.option(
+    "--time-limit",
+    metavar="SECONDS",
+    type=float,
+    default=Limits.seconds,
+    show_default=True,
+    help="For each cell.",
+)
+memory_limit_option = click.option(
+    "--memory-limit",
+    metavar="SIZE",
+    type=parse_bytes,
+    default=f"{Limits.memory // GiB}GiB",
+    show_default=True,
+    help="Host memory for each exercise.",
+)
