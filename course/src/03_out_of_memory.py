@@ -400,7 +400,8 @@ views.bars(
 
 # %% [markdown]
 # While an `except` block runs, the error is alive, and its traceback holds the failed attempt's tensors. So the first
-# retry starts on a card that is nearly full. Leaving the block empties it, unless you have stored the error in a variable.
+# retry starts on a card that is nearly full. Leaving the block empties it, unless a name still refers to the error or to the
+# attempt's tensors. That is why `attempt` is a function.
 #
 # Two more things go wrong in such handlers. A failed attempt may have done **part of its work**:
 

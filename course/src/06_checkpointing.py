@@ -140,7 +140,7 @@ def in_segments(count):
 assert one.peak > 0.99 * baseline.peak and four.peak < baseline.peak / 3
 assert error(model, reference) < 1e-5
 print(f"with no checkpoint, the peak is {format_bytes(baseline.peak)}")
-views.timelines({"One checkpoint round everything": one, "Four segments": four})
+views.timelines({"One round everything": one, "Four segments": four})
 
 # %% [markdown]
 # One checkpoint saves nothing. Its forward pass is flat, which looks like success if you measure only that. Then backward

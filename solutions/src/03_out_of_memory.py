@@ -71,7 +71,8 @@ with check(score_tokens):
     run = job.run(score_tokens)
     expect.leaks.same_scores(run, job.oracle(), job.logits())
     expect.no_graph(run)
-    expect.peak_below(run, 3, of=job.one_batch(), advice="Do you need to keep every logit?")
+    advice = "Do you need to keep every logit?"
+    expect.peak_below(run, 3, of=job.one_batch(), advice=advice, mistake="outputs-kept")
 
 # %% hidden="score_tokens" points=2
 with check(score_tokens):
@@ -80,7 +81,8 @@ with check(score_tokens):
         run = job.run(score_tokens)
         expect.leaks.same_scores(run, job.oracle(), job.logits())
         expect.no_graph(run)
-        expect.peak_below(run, 3, of=job.one_batch(), advice="Do you need to keep every logit?")
+        advice = "Do you need to keep every logit?"
+        expect.peak_below(run, 3, of=job.one_batch(), advice=advice, mistake="outputs-kept")
 
 
 # %% right="score_tokens"
@@ -337,7 +339,7 @@ with check(backward_truncated):
     job = workloads.leaks.LongSequence(length=24, window=3)
     run = job.run(backward_truncated)
     advice = "Earlier windows' graphs are still alive. Does the state, or a loss, lead to them?"
-    expect.peak_below(run, 1.8, of=job.one_window(), advice=advice)
+    expect.peak_below(run, 1.8, of=job.one_window(), advice=advice, mistake="graphs-kept")
     expect.same_gradients(run, job.oracle())
 
 # %% hidden="backward_truncated" points=2
@@ -346,7 +348,7 @@ with check(backward_truncated):
     for length, window in [(26, 4), (3, 8)]:
         job = workloads.leaks.LongSequence(length, window, seed=length)
         run = job.run(backward_truncated)
-        expect.peak_below(run, 1.8, of=job.one_window(), advice=advice)
+        expect.peak_below(run, 1.8, of=job.one_window(), advice=advice, mistake="graphs-kept")
         expect.same_gradients(run, job.oracle())
 
 

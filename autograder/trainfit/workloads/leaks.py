@@ -203,7 +203,8 @@ _SEQUENCE_FAULTS = {
 def _in_windows(
     model: nn.Module, tokens: torch.Tensor, targets: torch.Tensor, window: int, fault: str = ""
 ) -> None:
-    state, losses = None, []
+    state = None
+    losses: list[torch.Tensor] = []
     for x, y in zip(tokens.split(window, 1), targets.split(window, 1), strict=True):
         if fault == "last-window-dropped" and losses and x.shape[1] < window:
             break

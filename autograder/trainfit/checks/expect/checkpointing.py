@@ -18,7 +18,7 @@ from trainfit.workloads.runs import Run
 
 _NO_INPUT_GRAD = (
     "x does not require grad here, and a reentrant checkpoint, like any autograd.Function, "
-    "joins the graph only if one of its inputs does."
+    "joins the graph only if one of its inputs does. A run under no_grad never does."
 )
 
 
@@ -28,7 +28,8 @@ def fair_trade(run: Run, job: Stack, *, memory: float, flops: float) -> None:
     same_result(run, plain, "output", advice="Run each block once, in order, in the mode it is in.")
     _same_gradients(run, job)
     modes_kept(run)
-    peak_below(run, memory, of=plain, advice=_why_no_saving(run))
+    mistake, cause = _why_no_saving(run)
+    peak_below(run, memory, of=plain, advice=cause, mistake=mistake)
     again = f"One block ran {max(run.notes['calls'].values(), default=0)} times. Twice is enough."
     flops_below(run, flops, of=plain, advice=again)
 
@@ -80,19 +81,19 @@ def _why_runs_differ(run: Run, dropout: bool) -> tuple[str, str]:
     )
 
 
-def _why_no_saving(run: Run) -> str:
+def _why_no_saving(run: Run) -> tuple[str, str]:
     calls = run.notes["calls"]
     again = sum(count > 1 for count in calls.values())
     if not again:
-        return "No block ran a second time, so every activation was saved as usual."
+        return "not-recomputed", "No block ran a second time, so all was saved as usual."
     if again < len(calls) / 2:
-        return f"Only {again} of the {len(calls)} blocks ran a second time. The rest saved it all."
+        return "too-few-recomputed", f"Only {again} of the {len(calls)} blocks ran a second time."
     if run.usage.peak_phase == "backward" and _rose_in_backward(run):
-        return (
+        return "segment-too-long", (
             "The forward pass kept little, but backward rebuilt too much at once. "
             "One checkpoint round everything only moves the peak."
         )
-    return "The blocks ran twice, but the first run's graph was kept too. Does it need one?"
+    return "graphs-kept", "The blocks ran twice, but the first run's graph was kept too."
 
 
 def _rose_in_backward(run: Run) -> bool:
@@ -152,14 +153,15 @@ def good_segments(choose: Callable[..., Any], job: Segments, ratio: float) -> No
         "impossible-count",
     )
     best = min(range(1, job.depth + 1), key=job.estimate)
-    cause = (
-        "Fewer would keep fewer boundaries."
+    mistake, cause = (
+        ("too-many-segments", "Fewer would keep fewer boundaries.")
         if count > best
-        else "Backward rebuilds a whole segment at once, and yours are too long."
+        else ("segment-too-long", "Backward rebuilds a segment at once, and yours are too long.")
     )
     advice = f"{case}, you chose {count} segments. {cause}"
     run = job.stack.in_segments(count)
-    peak_below(run, ratio, of=run if count == best else job.stack.in_segments(best), advice=advice)
+    baseline = run if count == best else job.stack.in_segments(best)
+    peak_below(run, ratio, of=baseline, advice=advice, mistake=mistake)
 
 
 def cheapest_choice(

@@ -56,7 +56,7 @@ def small_samples(run: Run, oracle: Run, unwatched: Run, ratio: float) -> None:
         "graph-kept",
     )
     advice = "Each sample holds a whole output. A slice is a view, even after detach(): copy it."
-    peak_below(run, ratio, of=unwatched, advice=advice)
+    peak_below(run, ratio, of=unwatched, advice=advice, mistake="slice-holds-storage")
 
 
 def hooks_removed(run: Run) -> None:

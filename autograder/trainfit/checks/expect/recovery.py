@@ -25,7 +25,7 @@ def largest_that_fits(run: Run, job: Search) -> None:
     )
     if rows > job.best:
         mistake = "batch-does-not-fit"
-        cause = "Return only a size that you saw get through the whole loop, with no no_grad."
+        cause = "Return only a size that you saw get through the whole training loop."
         if job.peak(rows, steps=1) <= job.budget:
             mistake = "first-step-only"
             cause = "Its first step fits. The second starts with Adam's state already on the card."
@@ -73,7 +73,7 @@ def recovered(run: Run, job: Retry) -> None:
     mistake, cause = (
         "failed-attempt-kept",
         "Halve the pieces after each failure, and keep nothing from it. "
-        "An error that is stored in a variable holds that attempt's tensors.",
+        "Its last loss or logits, or its error, hold its graph for as long as they have a name.",
     )
     if passes.inside_handler:
         mistake, cause = (
