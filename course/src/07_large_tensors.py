@@ -396,6 +396,8 @@ for name, usage in ladder.items():
     print(f"{name:24} {usage.peak / GiB:5.1f} GiB   {views.sizing.verdict(usage.peak)}")
 gib = [usage.peak / GiB for usage in ladder.values()]
 assert gib[0] > 80 > gib[1] == gib[2] > gib[3] > 24 > 16 > gib[4] > gib[5] > 0.85 * 16
+scores = 32 * 32 * 4096**2 * 2  # layers x heads x length x length, at 2 bytes each
+assert scores > ladder["bf16 weights, AdamW"].at_peak.by_role["activations"] / 2
 assert size("7B", **recipe | {"checkpointing": False}).peak > 24 * GiB
 views.sizing.cards(ladder, "7B: from no card at all to a tight fit on 16 GB")
 

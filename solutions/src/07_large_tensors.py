@@ -519,7 +519,7 @@ with check(add_lora):
     run = job.run(add_lora)
     expect.large_tensors.adapted(run)
     advice = "Is the pair multiplied out? Send the input through one matrix, then the other."
-    expect.peak_below(run, 0.3, of=job.full(), advice=advice)
+    expect.peak_below(run, 0.3, of=job.full(), advice=advice, mistake="pair-multiplied-out")
     expect.flops_below(run, 0.95, of=job.full(), advice=advice)
 
 # %% hidden="add_lora" points=2
@@ -528,7 +528,7 @@ with check(add_lora):
     run = job.run(add_lora)
     expect.large_tensors.adapted(run)
     advice = "Is the pair multiplied out? Send the input through one matrix, then the other."
-    expect.peak_below(run, 0.3, of=job.full(), advice=advice)
+    expect.peak_below(run, 0.3, of=job.full(), advice=advice, mistake="pair-multiplied-out")
     expect.flops_below(run, 0.95, of=job.full(), advice=advice)
 
 

@@ -40,8 +40,8 @@ def cards(usages: Mapping[str, Usage], title: str = "") -> Picture:
     shown = [card for card in CARDS if card < reach]
     for card in shown:
         axes.axvline(card, color=ALARM, linestyle="--", linewidth=1)
-    if reach > 2.5 * CARDS[-1]:  # the small cards' labels would overlap
-        shown = shown[1:]
+    gaps = dict(zip(CARDS, np.diff([*CARDS, np.inf]), strict=True))
+    shown = [card for card in shown if gaps[card] > 0.04 * reach]  # labels must not overlap
     top = axes.secondary_xaxis("top")
     top.set_xticks(shown, [str(card) for card in shown], color=ALARM)
     top.set_xlabel("cards, in GB", color=ALARM, loc="left")

@@ -53,19 +53,22 @@ def never_whole(run: Run, ratio: float, *, of: Run, what: str, whole: Run | None
     `what` names the large tensor. `whole` is the run that does not cut it, if that is not `of`.
     """
     if run.peak > 0.9 * (whole or of).peak:
+        mistake = "not-split"
         advice = f"All the {what} exist at once. Work on a piece at a time."
         if run.flops > 1.1 * (whole or of).flops:
             advice += " One checkpoint round everything only moves the peak into backward."
     elif run.usage.at_peak.by_role[Role.ACTIVATIONS] > 0.6 * run.peak:
+        mistake = "pieces-kept"
         advice = f"Autograd keeps every piece's {what} for backward. Have it recompute them."
     else:
+        mistake = "pieces-too-large"
         advice = f"Too many of the {what} exist at once. Use smaller pieces."
     if what == "scores":
         advice += (
             "\nA mask for every pair of tokens is as large as the scores, "
             "and fused attention writes the scores out unless its inputs are 4-D."
         )
-    peak_below(run, ratio, of=of, advice=advice)
+    peak_below(run, ratio, of=of, advice=advice, mistake=mistake)
 
 
 def average_on_host(run: Run, oracle: Run) -> None:

@@ -85,9 +85,4 @@ def peak_lowered(run: Run, ratio: float, *, of: Run) -> None:
     else:
         mistake = "gradients-copied"
         advice = "The peak is outside forward, backward and step. What copies all the gradients?"
-    try:
-        peak_below(run, ratio, of=of, advice=advice)
-    except NotYet as failure:
-        if run.peak > ratio * of.peak:
-            failure.mistake = mistake
-        raise
+    peak_below(run, ratio, of=of, advice=advice, mistake=mistake)
