@@ -87,6 +87,7 @@ def setting_chosen(
 def batches_fit(plan: Callable[..., Any], lengths: list[int], rows: int) -> None:
     """`plan` batches every sample with little padding, in a seeded order that reuses the cache."""
     epochs = [_batches(plan(list(lengths), rows, seed)) for seed in range(4)]
+    padded = []
     for batches in epochs:
         _require_every_sample(batches, len(lengths), rows)
         tokens = [len(batch) * max(lengths[index] for index in batch) for batch in batches]
@@ -97,7 +98,8 @@ def batches_fit(plan: Callable[..., Any], lengths: list[int], rows: int) -> None
             "Put samples of similar length in the same batch.",
             "too-much-padding",
         )
-        _require_reuse(tokens)
+        padded.append(tokens)
+    _require_reuse(padded)
     that(
         _batches(plan(list(lengths), rows, 0)) == epochs[0],
         "The same seed gave two different plans. Draw from a generator made from `seed`.",
@@ -137,9 +139,11 @@ def _require_every_sample(batches: list[list[int]], samples: int, rows: int) -> 
     )
 
 
-def _require_reuse(tokens: list[int]) -> None:
+def _require_reuse(epochs: list[list[int]]) -> None:
+    """Judge the worst epoch, because a shuffle can be lucky."""
+    runs = ((Allocator().replay(training_trace(tokens)), tokens) for tokens in epochs)
+    card, tokens = max(runs, key=lambda run: run[0].peak_reserved)
     budget = int(_MOST_RESERVED * Allocator().replay(training_trace([max(tokens)])).peak_reserved)
-    card = Allocator().replay(training_trace(tokens))
     note_margin(Margin("memory", card.peak_reserved, budget))
     that(
         card.peak_reserved <= budget,
