@@ -86,7 +86,7 @@ def setting_chosen(
 
 def batches_fit(plan: Callable[..., Any], lengths: list[int], rows: int) -> None:
     """`plan` batches every sample with little padding, in a seeded order that reuses the cache."""
-    epochs = [_batches(plan(list(lengths), rows, seed)) for seed in range(4)]
+    epochs = [_batches(plan(list(lengths), rows, seed)) for seed in range(10)]
     padded = []
     for batches in epochs:
         _require_every_sample(batches, len(lengths), rows)
@@ -108,7 +108,7 @@ def batches_fit(plan: Callable[..., Any], lengths: list[int], rows: int) -> None
     longest = {tuple(max(lengths[i] for i in batch) for batch in batches) for batches in epochs}
     that(
         len(longest) > 1,
-        "Four seeds gave the same order of lengths, so every epoch would run from one end of the "
+        "Ten seeds gave the same order of lengths, so every epoch would run from one end of the "
         "data to the other. Shuffle the batches.",
         "not-shuffled",
     )
