@@ -350,3 +350,27 @@ def test_on_cuda_the_budget_ignores_the_host_and_backward_has_a_line():
             torch.ones(MiB, device="cuda")
     assert m.host_peak >= 8 * MiB
     assert "weight.sum().backward()" in [line.text for line in m.by_line]
+
+
+@pytest.mark.parametrize("cuda_rules", [True, False])
+def test_torch_compile_hides_nothing_unless_results_must_be_left_alone(cuda_rules):
+    graphs = []
+    compiled = torch.compile(lambda x: x.sin().sum(), backend=lambda g, _: graphs.append(g) or g)
+    torch.compiler.reset()
+    x = floats(MiB)
+    with measure(cuda_rules=cuda_rules) as m:
+        compiled(x)
+    assert bool(graphs) != cuda_rules
+    assert m.peak >= MiB
+
+
+@torch.library.custom_op("trainfit_test::squares", mutates_args=())
+def squares(x: torch.Tensor) -> torch.Tensor:
+    return (x.unsqueeze(1) @ x.unsqueeze(0)).sum()
+
+
+def test_a_custom_operator_hides_neither_bytes_nor_flops():
+    x = torch.ones(512)
+    with measure(flops=True) as m:
+        total = squares(x)
+    assert (total.item(), m.peak, m.current, m.flops) == (512**2, MiB + 512, 512, 2 * 512**2)

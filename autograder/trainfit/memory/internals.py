@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,6 +19,7 @@ from trainfit.callsite import frames
 from trainfit.patching import wrapped
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 Operator = torch._ops.OpOverload
 
 backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside backward
@@ -44,6 +45,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # the wrapper that this asks for slows every operator
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keep torch.compile out of a callback. Unlike `torch.compiler.disable`, this is free."""
+    skip = _C._dynamo.eval_frame._FrameAction.SKIP
+    strategy = _C._dynamo.eval_frame._FrameExecStrategy(skip, skip)
+    _C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def in_dispatch_mode() -> bool:
@@ -78,6 +87,16 @@ def is_composite(operator: Operator) -> bool:
 
 def decompose(operator: Operator, *args: Any, **kwargs: Any) -> Any:
     return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_python_operator(operator: Operator) -> bool:
+    """Whether it was made with `torch.library.custom_op`, and so calls other operators."""
+    return operator.name() in torch._library.custom_ops.OPDEFS
+
+
+def run_kernel(operator: Operator, on_cuda: bool, *args: Any, **kwargs: Any) -> Any:
+    key = _C.DispatchKey.CUDA if on_cuda else _C.DispatchKey.CPU
+    return operator.redispatch(_C.DispatchKeySet(key), *args, **kwargs)
 
 
 def local(tensor: Any) -> Any:

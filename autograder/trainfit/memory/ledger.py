@@ -114,6 +114,7 @@ class Ledger:
         if len(events) >= FOLD_AFTER_EVENTS:
             self.history.fold()
 
+    @internals.never_compiled
     def _release(self, block: Block) -> None:
         if not self._open or self.blocks.get(block.key) is not block:
             return

@@ -24,7 +24,7 @@ from trainfit.callsite import Line
 from trainfit.memory import self_test
 from trainfit.memory.cuda_rules import cuda_rules as follow_cuda_rules
 from trainfit.memory.ledger import Ledger
-from trainfit.memory.tracer import Tracer
+from trainfit.memory.tracer import Tracer, TracerBesideCompiler
 from trainfit.memory.usage import Phase, Point, Role, Usage
 from trainfit.patching import wrapped
 from trainfit.units import parse_bytes
@@ -39,7 +39,8 @@ class Meter:
         self.budget = budget
         self.device = device
         self._ledger, self._host = Ledger(budget), Ledger()
-        self._tracer = Tracer(self._ledger, self._host, device.type == "cuda", flops)
+        tracer = Tracer if cuda_rules else TracerBesideCompiler
+        self._tracer = tracer(self._ledger, self._host, device.type == "cuda", flops)
         self._counts_flops = flops
         self._cuda_rules = cuda_rules
         self._marks: list[tuple[int, str]] = []
@@ -186,6 +187,8 @@ class Meter:
             self._tracer.set_role(tensor, Role.PARAMETERS)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 # Backward announces only those gradients that it stores itself, and FSDP's are not.
@@ -195,6 +198,8 @@ class Meter:
         self._tracer.step_code = sys._getframe(1).f_code
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
         self._tracer.step_code = None
         self._note_state(optimizer)
 

@@ -22,6 +22,7 @@ class Effect(Enum):
     RESIZES = auto()
     SETS_STORAGE = auto()
     COMPOSITE = auto()  # arrives whole under inference_mode
+    PYTHON = auto()  # a custom operator, which would hide its intermediates
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,8 @@ def learn(operator: Any) -> Traits:
 def _effect(operator: internals.Operator, schema: Any, name: str) -> Effect:
     if name in _BY_NAME:
         return _BY_NAME[name]
+    if internals.is_python_operator(operator):
+        return Effect.PYTHON
     if not any("Tensor" in str(result.type) for result in schema.returns):
         return Effect.NOTHING
     if internals.is_composite(operator):

@@ -20,6 +20,7 @@ _NO_KEYWORDS: dict[str, Any] = {}
 _in_function_mode, _backward_pass_id = internals.in_function_mode, internals.backward_pass_id
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, internals.any_requires_grad
 _FORWARD, _BACKWARD, _TEMPORARIES = Phase.FORWARD, Phase.BACKWARD, Role.TEMPORARIES
+_LOOKED_INTO = (Effect.COMPOSITE, Effect.PYTHON)
 _PLAIN, _SEQUENCES = torch.Tensor, (list, tuple)
 _NOTHING, _ALLOCATES = Effect.NOTHING, Effect.ALLOCATES
 
@@ -38,6 +39,7 @@ class Tracer(internals.DispatchMode):
         self._last_offset = 0
         self._last_line: Line | None = None
 
+    @internals.never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -65,7 +67,7 @@ class Tracer(internals.DispatchMode):
                 raise
         else:
             result = self._run_unusual(traits, args, kwargs, sys._getframe().f_back)
-        if self._count_flops and traits.flops and effect is not Effect.COMPOSITE:
+        if self._count_flops and traits.flops and effect not in _LOOKED_INTO:
             self.flops += traits.flops(*args, **kwargs, out_val=result)
         return result
 
@@ -102,6 +104,12 @@ class Tracer(internals.DispatchMode):
         if effect is Effect.COMPOSITE:
             with self:
                 return internals.decompose(traits.operator, *args, **kwargs)
+        if effect is Effect.PYTHON:
+            tensors = [x for x in internals.leaves(args) if isinstance(x, torch.Tensor)]
+            if tensors and not any(_is_fake_or_meta(x) for x in tensors):
+                on_cuda = any(x.is_cuda for x in tensors)
+                with self:
+                    return internals.run_kernel(traits.operator, on_cuda, *args, **kwargs)
         if effect is Effect.RESIZES:
             sizes = [(storage, storage.nbytes()) for storage in _storages((args[:1], kwargs))]
         result = traits.call(*args, **kwargs)
@@ -180,11 +188,24 @@ class Tracer(internals.DispatchMode):
             self.set_role(leaf, Role.PARAMETERS)
 
 
+class TracerBesideCompiler(Tracer):
+    """Lets torch.compile compile, and so misses what the compiled code allocates for itself."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def _storage(value: Any) -> torch.UntypedStorage | None:
     try:
         return value.untyped_storage()
     except (AttributeError, RuntimeError):  # not a tensor, or a sparse one
         return None
+
+
+def _is_fake_or_meta(tensor: torch.Tensor) -> bool:
+    storage = _storage(tensor)
+    return storage is not None and storage.device.type == "meta"
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:
