@@ -118,7 +118,7 @@ views.lines(
 #
 # ## Grid or random?
 #
-# Here are three ways to spend 16 trials on two hyperparameters.
+# Here are three ways to spend 16 trials on two hyperparameters. The good band is shaded.
 
 # %%
 rng = random.Random(0)
@@ -216,7 +216,7 @@ assert replay().index(27) in ranking[:9]
 what_if()
 
 # %% [markdown]
-# A ninth of the cost. That sum holds only if a survivor **resumes** from its checkpoint: going from 3 epochs to 9 then costs
+# A ninth of the cost, including the winner's run to the end. That sum holds only if a survivor **resumes** from its checkpoint: going from 3 epochs to 9 then costs
 # 6, not 9.
 #
 # The risk is in the curves that cross. A low learning rate starts slowly and may finish best, and an early rung cuts it.
@@ -285,18 +285,18 @@ if find_spec("optuna"):
     study = optuna.create_study(
         study_name="digits",  # Hyperband picks each trial's bracket from this name
         direction="minimize",
-        sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=10),
+        sampler=optuna.samplers.TPESampler(seed=0, n_startup_trials=5),
         pruner=optuna.pruners.HyperbandPruner(min_resource=3, max_resource=27, reduction_factor=3),
     )
-    study.optimize(objective, n_trials=60, catch=[torch.OutOfMemoryError])
+    study.optimize(objective, n_trials=40, catch=[torch.OutOfMemoryError])
 
     chosen = [t.params["lr"] for t in study.trials]
     finished = [t.state == optuna.trial.TrialState.COMPLETE for t in study.trials]
     spent = sum(len(t.intermediate_values) for t in study.trials)
-    assert spent < 60 * 27 and study.best_value < 0.2
+    assert spent < 40 * 27 and study.best_value < 0.2
     assert sum(GOOD[0] < lr < GOOD[1] for lr in chosen[-20:]) > 20 * math.log10(20) / 5
     print(f"best loss {study.best_value:.3f} at lr {study.best_params['lr']:.3f}")
-    print(f"{spent} epochs spent, of the {60 * 27} that 60 whole trials would take")
+    print(f"{spent} epochs spent, of the {40 * 27} that 40 whole trials would take")
     title = "After a random start, the sampler gathers round the good band"
     display(views.tuning.study(chosen, finished, GOOD, title))
 else:
@@ -339,7 +339,9 @@ if all(map(find_spec, ["ray", "pyarrow", "tensorboardX"])):
                 max_concurrent_trials=1,  # with more, who is stopped depends on who reports first
                 reuse_actors=True,
             ),
-            run_config=tune.RunConfig(storage_path=folder, verbose=0),
+            run_config=tune.RunConfig(
+                storage_path=folder, verbose=0, progress_reporter=tune.CLIReporter()
+            ),
         ).fit()
         rows = [
             (r.config["index"], r.metrics["training_iteration"], r.metrics["loss"]) for r in results

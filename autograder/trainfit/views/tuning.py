@@ -28,8 +28,8 @@ def coverage(searches: Mapping[str, Sequence[Config]], good: tuple[float, float]
     titles = []
     for index, (axes, (name, configs)) in enumerate(zip(grid, searches.items(), strict=True)):
         rates = [config["lr"] for config in configs]
-        inside = sum(good[0] <= rate <= good[1] for rate in rates)
-        titles.append(f"{name}\n{len(set(rates))} rates, {inside} in the good band")
+        inside = sum(good[0] <= rate <= good[1] for rate in set(rates))
+        titles.append(f"{name}\n{inside} of {len(set(rates))} rates good")
         axes.axvspan(*good, color=COLOURS[2], alpha=0.2, linewidth=0)
         decays = [config["weight_decay"] for config in configs]
         axes.scatter(rates, decays, color=COLOURS[0], marker=MARKERS[index], s=22)
@@ -48,7 +48,7 @@ def halving(
     for index, (curve, stop) in enumerate(zip(curves, reached, strict=True)):
         epochs = range(1, len(curve) + 1)
         colour, width = (COLOURS[1], 2.6) if index == winner else (COLOURS[0], 1.2)
-        saved = axes.plot(epochs, curve, color=FAINT, alpha=0.35, linewidth=0.7, linestyle=":")
+        saved = axes.plot(epochs, curve, color=FAINT, alpha=0.7, linewidth=0.9, linestyle=":")
         paid = axes.plot(epochs[:stop], curve[:stop], color=colour, linewidth=width)
         if index == winner:
             paid[0].set(label="the winner", zorder=3)
