@@ -12,6 +12,7 @@
 # %%
 import contextlib
 import itertools
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -258,27 +259,27 @@ views.precision.magnitudes(
 
 
 # %%
-def first_layer_gradient(dtype, scale=1.0, share=SHARE):
+def gradient_in(dtype, scale=1.0, share=SHARE):
     model = mlp()
     with torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32):
         loss = share * F.cross_entropy(model(x), y)
     (loss * scale).backward()
-    return model[0].weight.grad / scale
+    return torch.cat([p.grad.flatten() for p in model.parameters()]) / scale
 
 
 def error(got, wanted):
     return ((got - wanted).norm() / wanted.norm()).item()
 
 
-wanted = first_layer_gradient(torch.float32)
+wanted = gradient_in(torch.float32)
 errors = {
-    "float16": error(first_layer_gradient(torch.float16), wanted),
-    "float16, scaled": error(first_layer_gradient(torch.float16, scale=2**16), wanted),
-    "bfloat16": error(first_layer_gradient(torch.bfloat16), wanted),
+    "float16": error(gradient_in(torch.float16), wanted),
+    "float16, scaled": error(gradient_in(torch.float16, scale=2**16), wanted),
+    "bfloat16": error(gradient_in(torch.bfloat16), wanted),
 }
 for name, size in errors.items():
     print(f"{name:16} gradient is off by {size:.2%}")
-assert errors["float16"] > 0.3 and errors["float16, scaled"] < errors["bfloat16"] < 0.03
+assert errors["float16"] > 0.1 and errors["float16, scaled"] < errors["bfloat16"] < 0.03
 
 # %% [markdown]
 # **Try it.** Find the lowest and the highest scale that give a good gradient. What does the batch size do to them?
@@ -287,12 +288,12 @@ assert errors["float16"] > 0.3 and errors["float16, scaled"] < errors["bfloat16"
 # %%
 def what_if(log2_scale=0, batch=262_144):
     scale, share = 2.0**log2_scale, len(x) / batch
-    got = first_layer_gradient(torch.float16, scale, share)
+    got = gradient_in(torch.float16, scale, share)
     verdict = "not finite"
     if got.isfinite().all():
-        verdict = f"off by {error(got, first_layer_gradient(torch.float32, share=share)):.1%}"
+        verdict = f"off by {error(got, gradient_in(torch.float32, share=share)):.2%}"
     scaled = {f"scale {scale:,.0f}": flowing * share * scale}
-    return views.precision.magnitudes(scaled, f"The first layer's gradient is {verdict}")
+    return views.precision.magnitudes(scaled, f"The model's gradient is {verdict}")
 
 
 views.explore(what_if, log2_scale=range(0, 41, 4), batch=[256, 8192, 262_144, 4_194_304])
@@ -445,7 +446,7 @@ if device.type == "cuda":
         torch.set_float32_matmul_precision(precision)
         torch.cuda.reset_peak_memory_stats()
         # Timer warms up, and waits for the GPU to finish. A bare clock does neither.
-        timer = benchmark.Timer("one_pass(model, xs, ys, dtype)", globals=dict(globals()))
+        timer = benchmark.Timer("run()", globals={"run": partial(one_pass, model, xs, ys, dtype)})
         seconds = timer.timeit(10).mean
         print(f"{name:8}{seconds * 1000:7.1f} ms {format_bytes(torch.cuda.max_memory_allocated())}")
 else:

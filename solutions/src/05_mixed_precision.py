@@ -17,7 +17,6 @@ from torch import nn
 
 from trainfit import check, expect, workloads
 
-
 # %% [markdown]
 # ## 1. bfloat16 arithmetic, float32 weights
 #

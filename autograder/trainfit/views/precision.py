@@ -29,19 +29,19 @@ def magnitudes(values: Mapping[str, torch.Tensor], title: str) -> Picture:
     for axes, (name, tensor) in zip(grid[:, 0], values.items(), strict=True):
         real = tensor.detach().cpu().float()
         real = real[real != 0]
-        zero, infinite = (real.half() == 0).float().mean(), real.half().isinf().float().mean()
+        zero, infinite = (real.half() == 0).float().mean(), int(real.half().isinf().sum())
         powers = real.abs().log2().clamp(_BINS[0], _BINS[-1]).numpy()
         axes.hist(powers, _BINS, **fill_style(0))
         for start, end, text in (
             (_BINS[0], _ZERO_BELOW, f"{zero:.0%} become zero"),
-            (_INFINITE_FROM, _BINS[-1], f"{infinite:.0%} overflow"),
+            (_INFINITE_FROM, _BINS[-1], f"{infinite:,} overflow"),
         ):
             axes.axvspan(start, end, color=ALARM, alpha=0.12, linewidth=0)
             where = axes.get_xaxis_transform()
             axes.text(start + 0.5, 0.95, text, transform=where, va="top", color=ALARM)
         axes.set_title(name, fontweight="normal")
         axes.set(yticks=[], xlim=(_BINS[0], _BINS[-1]), ylim=(0, 1.3 * axes.get_ylim()[1]))
-        described.append(f"{name}: in float16 {zero:.0%} become zero and {infinite:.0%} overflow")
+        described.append(f"{name}: in float16 {zero:.0%} become zero and {infinite:,} overflow")
     ticks = range(-40, 29, 8)
     axes.set_xticks(ticks, [f"$2^{{{power}}}$" for power in ticks])
     axes.set_xlabel("size of each gradient element; float16 holds only the white region")

@@ -107,7 +107,7 @@ class Loop(Procedure):
 
     label = "float32 training"
     faults: ClassVar = {
-        "gradients-never-cleared": "The gradients were never cleared, so each update holds old ones.",
+        "gradients-never-cleared": "The gradients were never cleared, so old ones pile up.",
         "stale-weight-copies": (
             "Every forward pass used the first weights. Autocast keeps its 16-bit copies of them "
             "until its block ends, so the block must end between updates."
