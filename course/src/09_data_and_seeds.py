@@ -147,13 +147,33 @@ runs = {"no workers": activity(0), "two workers": activity(2)}
 views.loading.activity(runs, "Workers fill the gaps in which the model waits")
 
 # %% [markdown]
-# Workers help only if there are gaps. If the data is already a tensor in memory there are none, and sending batches
-# between processes makes things *slower*. So time the loader alone, start with two to four workers, and add more while
-# it helps. Each costs host memory, and keeps `prefetch_factor` batches ready.
+# **Predict:** our digits are already a tensor in memory. Do workers speed them up too?
+
+# %%
+for workers in (0, 2):
+    start = time.perf_counter()
+    read(DataLoader(pixels, batch_size=64, num_workers=workers))
+    print(f"{workers} workers: {1000 * (time.perf_counter() - start):.0f} ms for an epoch")
+
+# %% [markdown]
+# There was no gap to fill, and it takes time to start processes and to send batches between them. So time the loader alone,
+# start with two to four workers, and add more while it helps. Each costs host memory, and keeps `prefetch_factor` batches
+# ready.
 #
-# Workers start anew in every epoch, unless you pass `persistent_workers=True`. Then they keep their copy of the dataset,
+# Workers start anew in every epoch, unless you pass `persistent_workers=True`. Then they keep their own copy of the dataset,
 # and never see a change that you make to yours.
-#
+
+# %%
+data = [1, 1]
+loader = DataLoader(data, batch_size=2, num_workers=1, persistent_workers=True)
+with from_notebook():
+    (before,) = loader
+    data[:] = [2, 2]
+    (after,) = loader
+print(f"the dataset is now {data}, and the worker still gives {after.tolist()}")
+assert torch.equal(before, after)
+
+# %% [markdown]
 # The last step is the copy to the GPU. `pin_memory=True` puts batches in host memory that the GPU can read directly, and
 # `non_blocking=True` then lets Python carry on during the copy. Pinning works without workers too, though it is then your
 # own thread that does it.
@@ -383,15 +403,15 @@ def resumed(forget=None):
         "dropout": dropout.get_rng_state(),
     }
     model, optimizer, scheduler, shuffle = run = build()
-    loaders = {
+    restore = {
         "weights": model.load_state_dict,
         "optimizer": optimizer.load_state_dict,
         "scheduler": scheduler.load_state_dict,
         "shuffle": shuffle.set_state,
         "dropout": dropout.set_rng_state,
     }
-    for name in loaders.keys() - {forget}:
-        loaders[name](saved[name])
+    for name in restore.keys() - {forget}:
+        restore[name](saved[name])
     return train(*run, epochs=2)
 
 

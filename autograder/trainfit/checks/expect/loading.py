@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -180,7 +179,8 @@ def _require_distinct(noise: dict[tuple[int, int, int], float]) -> None:
             raise NotYet(measured, advice, mistake="seeds-collide")
 
 
-def _other_string_hashes(answer: Any) -> Any:
+@contextmanager
+def _other_string_hashes(answer: Any) -> Iterator[None]:
     """Inside the block, the answer's own module hashes text as another process would."""
 
     def holds_text(value: Any) -> bool:
@@ -192,13 +192,18 @@ def _other_string_hashes(answer: Any) -> Any:
         return hash((1, value) if holds_text(value) else value)
 
     namespace = getattr(getattr(answer, "__getitem__", None), "__globals__", {})
-    return mock.patch.dict(namespace, {"hash": namespace.get("hash", salted)})
+    namespace.setdefault("hash", salted)
+    try:
+        yield
+    finally:
+        if namespace["hash"] is salted:
+            del namespace["hash"]
 
 
 def read_once(
     stream: Callable[..., Any], lengths: list[int], workers: int, epochs: int = 1
 ) -> None:
-    """In each epoch `stream(files, read)` gives every record once, and one worker opens each file."""
+    """Each epoch of `stream(files, read)` has every record once. One worker opens each file."""
     files = loading.Files(lengths)
     wanted = Counter((file, n) for file, length in files.lengths.items() for n in range(length))
     dataset = stream(list(files.lengths), files.read)
@@ -228,7 +233,7 @@ def read_once(
             f"{', '.join(missing)}.\n{advice}",
             "records-lost",
         )
-        if workers:
+        if workers and epoch == 1:  # later, a worker may rightly be dealt other files
             _require_shared_work(records, min(workers, len(lengths), 2), case)
 
 
@@ -248,7 +253,12 @@ def _require_shared_work(records: list[loading.Record], least: int, case: str) -
         "Reading everything to keep a part saves no work. Share out the files, not the records.",
         "files-read-twice",
     )
-    that(len(readers) >= least, f"{case} was all read by one worker.", "work-not-shared")
+    that(
+        len(readers) >= least,
+        f"{case} was all read by one worker, and the others stood idle.\n"
+        "Give each worker some of the files.",
+        "work-not-shared",
+    )
 
 
 def _read(dataset: Any, workers: int, epochs: int = 1, **options: Any) -> list[list[Any]]:
@@ -268,7 +278,7 @@ def _workers() -> Iterator[None]:
         with from_notebook():
             yield
     except Exception as error:
-        text = str(error)
+        text = str(error).replace("<dynamic-code>", "<cell>")  # cloudpickle's name for a cell
         if "in DataLoader worker process" not in text:
             raise
         frames = [Line(file, int(number), name) for file, number, name in _FRAME.findall(text)]
