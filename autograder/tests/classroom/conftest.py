@@ -1,10 +1,16 @@
 import copy
+import csv
+import shutil
+import zipfile
 
 import nbformat
 import pytest
+from click.testing import CliRunner
+from nbgrader.api import Gradebook
 
 from trainfit.classroom.grader import Grader
 from trainfit.classroom.limits import Limits
+from trainfit.cli import main
 from trainfit.notebooks.sheets import release_notebook
 from trainfit.sources import read_sheet
 
@@ -88,6 +94,83 @@ class Submission:
 
     def bytes(self):
         return nbformat.v4.writes(self.notebook).encode()
+
+
+class Classroom:
+    """A course folder with the toy sheet, driven from the command line."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def run(self, *arguments, exit_code=0):
+        run = CliRunner().invoke(main, ["class", *map(str, arguments)], catch_exceptions=False)
+        assert run.exit_code == exit_code, run.output
+        return run.output
+
+    def grade(self, *options, **expected):
+        return self.run("grade", "toy", "--device", "cpu", "--workers", 1, *options, **expected)
+
+    def hand_in(self, student, submission, name="extoy.ipynb"):
+        path = self.root / "submitted" / student / "toy" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(submission if isinstance(submission, bytes) else submission.bytes())
+        return path
+
+    def collect(self, files, **expected):
+        path = self.root.parent / "download.zip"
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+        return self.run("collect", "toy", path, **expected)
+
+    def enrol(self, text):
+        (self.root / "list.csv").write_text(text, encoding="utf-8")
+        return self.run("roster", "list.csv")
+
+    def submitted(self):
+        paths = self.root.glob("submitted/*/toy/extoy.ipynb")
+        return {path.parts[-3]: path.read_bytes() for path in paths}
+
+    def export(self, *options):
+        self.run("export", "grades.csv", *options)
+        with (self.root / "grades.csv").open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    def scores(self):
+        return {row["student_id"]: (row["score"], row["status"]) for row in self.export()}
+
+    def feedback(self, student):
+        return (self.root / "feedback" / student / "toy" / "extoy.html").read_text(encoding="utf-8")
+
+    def report(self):
+        self.run("report")
+        return (self.root / "report.html").read_text(encoding="utf-8")
+
+    def gradebook(self):
+        return Gradebook(f"sqlite:///{self.root / 'gradebook.db'}", "trainfit")
+
+    def mark(self, student, cell, score, comment=None):
+        """As Formgrader does."""
+        with self.gradebook() as gradebook:
+            grade = gradebook.find_grade(cell, "extoy", "toy", student)
+            grade.manual_score, grade.needs_manual_grade = score, False
+            if comment:
+                gradebook.find_comment(cell, "extoy", "toy", student).manual_comment = comment
+            gradebook.db.commit()
+
+
+@pytest.fixture(scope="session")
+def new_course(tmp_path_factory, sheet):
+    root = tmp_path_factory.mktemp("template") / "course"
+    Classroom(root).run("init", root, "--sheet", sheet.path)
+    return root
+
+
+@pytest.fixture
+def classroom(new_course, tmp_path, monkeypatch):
+    root = shutil.copytree(new_course, tmp_path / "course")
+    monkeypatch.chdir(root)
+    return Classroom(root)
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,9 @@ from trainfit.classroom import scoring
 from trainfit.classroom.kernel import Kernel, KernelEnded
 from trainfit.classroom.needs import Step, Work
 from trainfit.classroom.results import CellResult, ExerciseResult
-from trainfit.notebooks.repair import grade_id, is_added, is_answer, same_text
-from trainfit.sources import Exercise, Sheet
+from trainfit.notebooks.colab import is_colab_cell
+from trainfit.notebooks.repair import grade_id, is_added, is_answer
+from trainfit.sources import Exercise, Sheet, same_text
 from trainfit.verdict import Outcome
 
 KernelSource = Callable[[], AbstractContextManager[Kernel]]
@@ -69,7 +70,7 @@ class _Attempt:
             cell
             for cell in cells[: tests[-1]]
             if cell.cell_type == "code"
-            and not (is_added(cell) or is_answer(cell) or is_grade(cell))
+            and not (is_added(cell) or is_answer(cell) or is_grade(cell) or is_colab_cell(cell))
         ]
         self._untouched = same_text(self._answer.source, exercise.starter.source)
         self._needs = work.needs(index[exercise.id], tests[-1], self._untouched)

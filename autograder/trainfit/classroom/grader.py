@@ -15,11 +15,11 @@ from trainfit.classroom.provisioner import Supervisor
 from trainfit.classroom.results import ExerciseResult, ManualResult, Result, Status
 from trainfit.errors import TrainfitError
 from trainfit.notebooks.reading import parse_notebook
-from trainfit.notebooks.repair import grade_id, repair, same_text
+from trainfit.notebooks.repair import grade_id, repair
 from trainfit.notebooks.repair_identify import identify
 from trainfit.notebooks.sheets import release_notebook, source_notebook
 from trainfit.settings import DEVICE_VARIABLE, SECRET_VARIABLE
-from trainfit.sources import Sheet
+from trainfit.sources import Sheet, same_text
 
 PRELOAD = (
     "torch",

@@ -42,6 +42,11 @@ class _Classroom(click.Group):
             return super().invoke(ctx)
         except ModuleNotFoundError as error:
             raise missing_extra(error.name or "nbgrader", "notebooks") from error
+        except UnicodeEncodeError as error:
+            raise TrainfitError(
+                f"The name {error.object!a} does not fit this system's encoding. "
+                "Set PYTHONUTF8=1, or rename the file, and run this again."
+            ) from error
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -26,7 +26,6 @@ from trainfit.classroom.course.folder import CONFIG, Course, notebook_id
 from trainfit.classroom.results import Result
 from trainfit.errors import TrainfitError
 from trainfit.notebooks.keep_starters import KeepStarters
-from trainfit.notebooks.sheets import source_notebook
 from trainfit.sources import Sheet
 
 COURSE_ID = "trainfit"
@@ -83,10 +82,10 @@ class Book:
         if isinstance(error, DatabaseError):
             raise self._explain(error) from error
 
-    def register(self, sheet: Sheet) -> None:
+    def register(self, sheet: Sheet, source: NotebookNode) -> None:
         """Enter the sheet's cells. Unlike nbgrader's SaveCells, this works after grading too."""
         notebook = self._notebook(sheet.name)
-        cells = _as_nbgrader_saves_it(sheet)
+        cells = _as_nbgrader_saves_it(source)
         notebook.kernelspec = json.dumps(cells.metadata.kernelspec)
         wanted = {
             (kind, cell.metadata.nbgrader.grade_id): fields
@@ -203,9 +202,8 @@ def auto_scores(result: Result) -> dict[str, float | None]:
     return {**tests, **{answer.id: None if answer.answered else 0 for answer in result.manual}}
 
 
-def _as_nbgrader_saves_it(sheet: Sheet) -> NotebookNode:
+def _as_nbgrader_saves_it(notebook: NotebookNode) -> NotebookNode:
     """With the starters in place of the answers, but still with the hidden tests."""
-    notebook = source_notebook(sheet)
     for step in (LockCells, ClearSolutions, KeepStarters, ComputeChecksums):
         notebook, _ = step().preprocess(notebook, {})
     return notebook

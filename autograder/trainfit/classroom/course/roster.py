@@ -133,10 +133,10 @@ def _table(text: str, path: Path) -> tuple[list[tuple[int, list[str]]], int, dic
             f"last name, name, email. {_SAVE_AS}"
         )
     rows, start, columns = best
+    swallowed_row = re.compile(rf"[\r\n]([^,;\t|\r\n]*[,;\t|]){{{len(rows[start][1]) - 1}}}")
     for line, row in rows[start + 1 :]:
-        for cell in (row[index] for index in columns.values() if index < len(row)):
-            if re.search(r"[,;\t|].*[\r\n]|[\r\n].*[,;\t|]", cell):
-                raise TrainfitError(f"{path} has a quote that is not closed, before line {line}.")
+        if any(map(swallowed_row.search, row)):
+            raise TrainfitError(f"{path} has a quote that is not closed, before line {line}.")
     return [(line, [*map(_clean, row)]) for line, row in rows], start, columns
 
 
@@ -154,7 +154,7 @@ def _columns(row: list[str]) -> dict[str, int]:
 
 
 def _clean(cell: str) -> str:
-    cell = " ".join(re.sub("[\u200b\u200e\u200f\ufeff]", "", cell).split())
+    cell = " ".join(re.sub("[\0\u200b\u200e\u200f\ufeff]", "", cell).split())
     return re.sub(r"""^="(.*)"$|^'(\d+)$""", r"\1\2", cell)  # ways of keeping leading zeros
 
 
@@ -163,7 +163,7 @@ def _why_not_a_student(cells: dict[str, str], row: list[str]) -> str | None:
         return "is staff"
     filled = [cell for cell in row if cell]
     is_note = len(filled) == 1 and " " in filled[0] and len(cells) > 1 and not cells.get("name")
-    if is_note or fold(filled[0]) in _NOT_PEOPLE or not any(cells.values()):
+    if is_note or fold(filled[0]) in _NOT_PEOPLE or not fold("".join(cells.values())):
         return "is not a student"
     return None
 

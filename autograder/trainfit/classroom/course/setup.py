@@ -11,6 +11,7 @@ from trainfit import content
 from trainfit.classroom.course.book import COURSE_ID, Book
 from trainfit.classroom.course.folder import CONFIG, SECRET, Course, notebook_id
 from trainfit.errors import TrainfitError
+from trainfit.notebooks import repository
 from trainfit.notebooks.document import to_bytes
 from trainfit.notebooks.files import write_atomically
 from trainfit.notebooks.sheets import release_notebook, source_notebook
@@ -62,12 +63,15 @@ def initialise(root: Path, names: Sequence[str]) -> tuple[Course, list[str]]:
 def publish(course: Course, book: Book, sheet: Sheet) -> list[str]:
     """Make the gradebook, source/ and release/ agree with the sheet."""
     _check(sheet)
-    book.register(sheet)
+    # Only a sheet as trainfit publishes it can link to Colab through trainfit's repository.
+    public = {path.read_bytes() for path in content.sheet_sources() if path.stem == sheet.name}
+    home = repository.load(content.root()) if sheet.path.read_bytes() in public else None
+    book.register(sheet, source_notebook(sheet, home))
     file = Path(sheet.name, f"{notebook_id(sheet.name)}.ipynb")
     return [
         note
         for step, make in (("source", source_notebook), ("release", release_notebook))
-        for note in _replace(course, course.root / step / file, to_bytes(make(sheet)))
+        for note in _replace(course, course.root / step / file, to_bytes(make(sheet, home)))
     ]
 
 
@@ -96,8 +100,9 @@ def _write_handout(course: Course) -> None:
     published = {source.stem for source in content.sheet_sources()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as handout:
-        for lesson in sorted((content.root() / "course").glob("*.ipynb")):
-            handout.write(lesson, f"course/{lesson.name}")
+        for pattern in ("course/*.ipynb", "course/scripts/*.py"):
+            for path in sorted(content.root().glob(pattern)):
+                handout.write(path, path.relative_to(content.root()))
         for source in course.sheet_sources():
             if source.stem in published:
                 file = f"{source.stem}/{notebook_id(source.stem)}.ipynb"

@@ -106,7 +106,9 @@ class Students:
             if other.name.isascii()
             for student in self._by_name.get(spelling, {}).values()
         }
-        return [student for student in found.values() if not student.contradicts(other)]
+        alike = [student for student in found.values() if not student.contradicts(other)]
+        in_order = [s for s in alike if other.first_name and fold(s.name) == fold(other.name)]
+        return in_order or alike
 
     def add(self, student: Student) -> Student:
         """Enter a new person, under an id that is free and is safe as a folder's name."""
@@ -167,5 +169,6 @@ def fold(text: str) -> str:
 
 def safe_name(text: str) -> str:
     """A name that every file system and nbgrader's globs accept. It may be empty."""
-    name = re.sub(r"[^\w.@-]+", "_", unicodedata.normalize("NFC", text))[:60].strip("._-@")
+    plain = re.sub("(?<=[A-Za-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFD", text))
+    name = re.sub(r"[^\w.@-]+", "_", unicodedata.normalize("NFC", plain))[:60].strip("._-@")
     return f"{name}_".replace(".", "_") if _WINDOWS_DEVICE.match(name) else name

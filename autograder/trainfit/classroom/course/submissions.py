@@ -15,10 +15,9 @@ from nbgrader.utils import parse_utc
 from trainfit.classroom.course.folder import Course, read_json, write_json
 from trainfit.errors import TrainfitError
 from trainfit.notebooks.reading import parse_notebook, read_bytes
-from trainfit.notebooks.repair import same_text
 from trainfit.notebooks.repair_identify import identify
 from trainfit.notebooks.repair_names import defined_names
-from trainfit.sources import Sheet
+from trainfit.sources import Sheet, same_text
 
 RECEIPT = "receipt.json"
 TIMESTAMP = "timestamp.txt"

@@ -48,6 +48,8 @@ def match(
             matches[sender.label] = f"{sender.label} is not on the roster. {_BY_HAND}, or add them"
         else:
             matches[sender.label] = students.add(_newcomer(sender, shared_name))
+        if person.moodle_ids and isinstance(student := matches[sender.label], Student):
+            participants = participants | {student.id: person.moodle_ids[0]}
     return matches
 
 
