@@ -15,6 +15,10 @@ dependencies:
   - click>=8.1
   - jupyterlab>=4
   - nbgrader>=0.9.5,<0.10
+  - filelock
+  - jinja2
+  - psutil
+  - pyyaml
   - pytest
   - pytest-xdist
   - hypothesis
@@ -23,5 +27,5 @@ dependencies:
   - hatchling>=1.27
   - pip
   - pip:
-      - import-linter>=2.18
-      - --editable .
+      # trainfit itself, and the rest of its extras: Optuna, Ray, torchinfo and the test tools
+      - --editable .[dev]
