@@ -10,6 +10,7 @@ from trainfit.lazy import lazy_names
 if TYPE_CHECKING:
     from trainfit import ranks, views, workloads
     from trainfit.checks import expect
+    from trainfit.checkup import doctor
     from trainfit.devices import device
     from trainfit.memory.messages import explain
     from trainfit.memory.meter import measure
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "check",
     "device",
+    "doctor",
     "expect",
     "explain",
     "format_bytes",
@@ -34,6 +36,7 @@ __getattr__, __dir__ = lazy_names(
     globals(),
     {
         "trainfit.checks": ["expect"],
+        "trainfit.checkup": ["doctor"],
         "trainfit.devices": ["device"],
         "trainfit.memory.messages": ["explain"],
         "trainfit.memory.meter": ["measure"],

@@ -29,6 +29,7 @@ class Job:
         self.loader = DataLoader(TensorDataset(self.x, self.y), batch_size=8)
         self.zero, self.step = self.optimizer.zero_grad, self.optimizer.step
         self.train, self.eval = self.model.train, self.model.eval
+        self.halves = 0
 
     def loss(self, rows=slice(8)):
         return F.cross_entropy(self.model(self.x[rows]), self.y[rows])
@@ -37,7 +38,8 @@ class Job:
         self.loss().backward()
 
     def half(self):
-        (self.loss() / 2).backward()
+        self.halves += 1
+        (self.loss(slice(self.halves, self.halves + 8)) / 2).backward()
 
     def wipe(self):
         for p in self.model.parameters():
@@ -92,6 +94,7 @@ def found(script):
     job = Job()
     with loop.record() as recording:
         script(job)
+    assert recording.failure is None
     return [f.rule + ("?" if f.severity == "note" else "") for f in recording.findings]
 
 

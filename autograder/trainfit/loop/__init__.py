@@ -4,6 +4,7 @@
 """
 
 from trainfit.loop.findings import Finding
+from trainfit.loop.recorder import StepLimit
 from trainfit.loop.recording import Counts, Recording, record
 
-__all__ = ["Counts", "Finding", "Recording", "record"]
+__all__ = ["Counts", "Finding", "Recording", "StepLimit", "record"]

@@ -1,40 +1,50 @@
 """Every use that the recorder makes of PyTorch's private parts."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils import _pytree, checkpoint
+from torch.utils.data import _utils, dataloader
 
-from trainfit.loop.events import Mean
-from trainfit.patching import wrapped
+from trainfit.patching import replaced, wrapped
 
 Around = Callable[..., Any]
+_Result = TypeVar("_Result")
 
 LOSS = nn.modules.loss._Loss
 DROPOUT = nn.modules.dropout._DropoutNd
 NORM = nn.modules.batchnorm._NormBase
 STEP_CODE = torch.optim.Optimizer.profile_hook_step(print).__code__
-REDUCTION_MEAN = 1
+_NO_NUMBER = 2**63  # a leaf's node has a number above this
 
 # Autograd numbers its nodes as it makes them, so a forward owns a range of numbers.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_autocast = torch._C._is_any_autocast_enabled
+without_function_modes = torch._C.DisableTorchFunction
+leaves = _pytree.tree_leaves
 
 
-@contextmanager
-def unseen() -> Iterator[None]:
+def unseen(work: Callable[..., _Result], /, *args: Any) -> _Result:
     """Hide tensor work from dispatch modes, function modes, autocast and autograd."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableAutocast(),
-        torch.no_grad(),
     ):
-        yield
+        grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+        try:
+            return work(*args)
+        finally:
+            torch._C._set_grad_enabled(grad_enabled)
 
 
 def is_transformed() -> bool:
@@ -56,8 +66,92 @@ def around_module_calls(around: Around) -> AbstractContextManager[None]:
     return wrapped(nn.Module, "_call_impl", around)
 
 
+@contextmanager
+def plain_module_calls() -> Iterator[None]:
+    """Undo `around_module_calls` for a while."""
+    with replaced(nn.Module, "_call_impl", inspect.unwrap(nn.Module._call_impl)):
+        yield
+
+
+_compiled_call_blocks: list[Callable[[], AbstractContextManager[Any]]] = []
+
+
+def _enter_compiled_call() -> Callable[[], None]:
+    stack = ExitStack()
+    for block in _compiled_call_blocks[::-1]:
+        stack.enter_context(block())
+    return stack.close
+
+
+def _hooks(context: Any) -> list[Any]:
+    hooks = vars(context)["enter_exit_hooks"]
+    if _enter_compiled_call not in hooks:
+        hooks.append(_enter_compiled_call)  # it stays, and does nothing once the block is over
+    return hooks
+
+
+@contextmanager
+def around_compiled_calls(block: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Run each call of a compiled function inside `block()`, even one that was compiled earlier."""
+    from torch._dynamo import eval_frame  # slow to import, and a spawned worker has no need of it
+
+    hooks = property(_hooks, lambda context, value: vars(context).update(enter_exit_hooks=value))
+    _compiled_call_blocks.append(block)
+    try:
+        with replaced(eval_frame._TorchDynamoContext, "enter_exit_hooks", hooks):
+            yield
+    finally:
+        _compiled_call_blocks.pop()
+
+
+def uncompiled(module: nn.Module) -> Any:
+    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+
+
 def around_backward(around: Around) -> AbstractContextManager[None]:
     return wrapped(torch.autograd, "_engine_run_backward", around)
+
+
+def in_autocast() -> bool:
+    """Whether an autocast block is open, so that its cache of cast weights is not cleared."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def around_checkpoint(around: Around) -> AbstractContextManager[None]:
+    return wrapped(checkpoint, "_checkpoint_without_reentrant_generator", around)
+
+
+def around_reentrant_checkpoint(around: Around) -> AbstractContextManager[None]:
+    apply = checkpoint.CheckpointFunction.apply.__func__  # type: ignore[attr-defined]
+    method: Any = classmethod(lambda *args: around(apply, *args))
+    return replaced(checkpoint.CheckpointFunction, "apply", method)
+
+
+def around_next_batch(around: Around) -> AbstractContextManager[None]:
+    return wrapped(dataloader._BaseDataLoaderIter, "__next__", around)
+
+
+def around_worker_batch(around: Around) -> AbstractContextManager[None]:
+    """`around(original, iterator, data, worker)`, in the main process."""
+    return wrapped(dataloader._MultiProcessingDataLoaderIter, "_process_data", around)
+
+
+@contextmanager
+def around_fetch(around: Around) -> Iterator[None]:
+    with (
+        wrapped(_utils.fetch._MapDatasetFetcher, "fetch", around),
+        wrapped(_utils.fetch._IterableDatasetFetcher, "fetch", around),
+    ):
+        yield
+
+
+def starts_workers(loader: dataloader.DataLoader[Any]) -> bool:
+    return not loader.persistent_workers or loader._iterator is None
+
+
+def base_seed(iterator: Any) -> int | None:
+    return getattr(iterator, "_base_seed", None)
 
 
 def around_scheduler_start(around: Around) -> AbstractContextManager[None]:
@@ -101,8 +195,17 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._values() if tensor.is_sparse else tensor
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def stored_values(gradient: torch.Tensor) -> torch.Tensor | None:
+    """None if they cannot be read, as when sharding has freed the storage."""
+    if type(gradient) is not torch.Tensor:
+        return None
+    if gradient.layout is not torch.strided:
+        return gradient._values() if gradient.is_sparse else None
+    return gradient if gradient.untyped_storage().nbytes() and not gradient.is_nested else None
 
 
 def norms(tensors: list[torch.Tensor]) -> list[float]:
@@ -118,70 +221,50 @@ def norms(tensors: list[torch.Tensor]) -> list[float]:
     return found
 
 
-def _root_node(root: Any) -> Any:
+def root_node(root: Any) -> Any:
     return root.grad_fn if isinstance(root, torch.Tensor) else root.node
 
 
-def node_numbers(roots: Sequence[Any]) -> Iterator[int]:
-    """The numbers of the graph's nodes, nearest to the roots first."""
-    queue = [node for node in map(_root_node, roots) if node is not None]
-    seen = set(queue)
+def nodes(roots: Sequence[Any], seen: set[Any] | None = None) -> Iterator[Any]:
+    """The graph's nodes, nearest to the roots first, less those in `seen`, which it adds to."""
+    seen = set() if seen is None else seen
+    queue = [node for node in map(root_node, roots) if node is not None and node not in seen]
+    seen.update(queue)
     for node in queue:
-        yield node._sequence_nr()
+        yield node
         for child, _ in node.next_functions:
             if child is not None and child not in seen:
                 seen.add(child)
                 queue.append(child)
 
 
-def _saved(node: Any, name: str) -> Any:
+def node_numbers(roots: Sequence[Any]) -> Iterator[int]:
+    return (node._sequence_nr() for node in nodes(roots))
+
+
+def operations(roots: Sequence[Any], seen: set[Any] | None = None) -> dict[int, Any]:
+    """The nodes that are not leaves, by number."""
+    numbered = ((node._sequence_nr(), node) for node in nodes(roots, seen))
+    return {number: node for number, node in numbered if number < _NO_NUMBER}
+
+
+def leaf(node: Any) -> torch.Tensor | None:
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def cast_leaf(node: Any) -> torch.Tensor | None:
+    """The leaf that this node is a cast of, if it is one."""
+    return leaf(node.next_functions[0][0]) if node.name() == "ToCopyBackward0" else None
+
+
+def saved(node: Any, name: str) -> Any:
     """What a node saved, unless reading it would run a hook, such as a recomputation."""
     raw = getattr(node, f"_raw_saved_{name}", None)
     if raw is not None and raw.unpack_hook is not None:
         raise LookupError(name)
-    return getattr(node, f"_saved_{name}")
+    return getattr(node, f"_saved_{name}", None)
 
 
-def _input_size(node: Any) -> int:
+def input_size(node: Any) -> int:
     child, index = node.next_functions[0]
     return torch.Size(child._input_metadata[index].shape).numel()
-
-
-def _mean_at(node: Any, weight: float) -> Mean | None:
-    name = node.name()
-    if name == "MeanBackward0":
-        return Mean(weight, _input_size(node), _input_size(node))
-    if getattr(node, "_saved_reduction", None) != REDUCTION_MEAN:
-        return None
-    if not name.startswith("NllLoss"):
-        return Mean(weight, _input_size(node), _input_size(node))
-    size = _saved(node, "target").numel()
-    weighted = _saved(node, "weight") is not None
-    return Mean(weight, size if weighted else round(float(_saved(node, "total_weight"))), size)
-
-
-def mean_loss(roots: Sequence[Any], gradients: Sequence[Any]) -> Mean | None:
-    """Follow a scalar loss back through constant factors to the mean in its first term."""
-    if len(roots) != 1 or type(gradients[0]) is not torch.Tensor or gradients[0].numel() != 1:
-        return None
-    node = _root_node(roots[0])
-    try:
-        weight = float(gradients[0])
-        while node is not None:
-            name = node.name()
-            inputs = [child for child, _ in node.next_functions]
-            if name.startswith(("MulBackward", "DivBackward")):
-                if inputs[0] is None and name.startswith("Mul"):
-                    weight *= float(_saved(node, "self"))
-                    inputs.reverse()
-                elif any(inputs[1:]):
-                    return None
-                else:
-                    weight *= float(_saved(node, "other")) ** (1 if name.startswith("Mul") else -1)
-            elif not name.startswith(("AddBackward", "ToCopyBackward")):
-                return _mean_at(node, weight)
-            node = inputs[0] or inputs[-1]
-    except (LookupError, RuntimeError, AttributeError, TypeError, ArithmeticError):
-        # A freed or unusual graph. If it is at fault, backward itself will say so.
-        pass
-    return None

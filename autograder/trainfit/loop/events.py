@@ -1,8 +1,12 @@
 """What the recorder tells the rules: plain data, with no tensor, graph or module in it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from trainfit.callsite import Line
+
+EARLY_PASSES = 8  # over each dataset: those that are studied closely
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,7 +14,8 @@ class Site:
     """The user's line, and a hash of the user's lines that led to it."""
 
     line: Line
-    path: int
+    path: int = 0
+    stack: tuple[Line, ...] = field(default=(), compare=False)  # those lines, innermost first
 
 
 @dataclass(eq=False, slots=True)
@@ -39,6 +44,8 @@ class Model:
 @dataclass(eq=False, slots=True)
 class Optimizer:
     name: str
+    stock: bool = False  # one of torch's own, so what it does is known
+    steps: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +53,65 @@ class Scheduler:
     name: str
     optimizer: Optimizer
     horizon: int | None  # the number of its own steps that it was sized for, if it says
+
+
+@dataclass(eq=False, slots=True)
+class Dataset:
+    name: str
+    iterable: bool
+    line: Line | None = None  # of its __iter__, if that is the user's
+    asks_for_worker: bool = False
+    passes: int = 0
+
+
+class Draw(NamedTuple):
+    """A generator's state before and after a worker's first batch, which changed it."""
+
+    generator: str
+    before: bytes | None
+    after: bytes
+    reseeds: bool  # the code that made the batch may have set that state itself
+    line: Line | None
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """Stands for one pass over a DataLoader. The recorder keeps its fields up to date."""
+
+    site: Site
+    dataset: Dataset
+    early: bool
+    order: Hashable = None  # equal for passes that are shuffled alike; None if not shuffled
+    distributed: bool = False
+    padding: int = 0  # samples that its sampler repeats, over all ranks
+    exhausted: bool = False
+    backwards: int = 0  # that came next after one of its batches
+    optimizer: Optimizer | None = None  # the first to step after those
+    draws: dict[int, tuple[Draw, ...]] = field(default_factory=dict)  # by worker
+    rows: dict[int, list[int]] = field(default_factory=dict)  # hashes of the first, by worker
+    all_rows: bool = False
+
+    @property
+    def trained_on(self) -> bool:
+        """The last batch of a validation is followed by a backward too, but no other is."""
+        return self.backwards > 1 and self.optimizer is not None
+
+
+class Half(NamedTuple):
+    """How trainable layers came to run in 16 bits."""
+
+    dtype: str
+    autocast: bool  # or else their weights have that dtype
+
+
+class Rounding(NamedTuple):
+    dtype: str
+    unmoved: float  # the share of sampled weights that had a gradient and stayed as they were
+
+
+class Held(NamedTuple):
+    tensors: int
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +136,11 @@ class Forward(Event):
     layers_training: frozenset[str]  # kinds of mode-dependent layer that ran in training mode
     layers_evaluating: frozenset[str]
     grad_enabled: bool
-    inputs: int | None  # a checksum, taken only without grad and with layers in training mode
-    output_ignored: bool  # likewise: the call was a statement of its own
+    inputs: int | None  # a checksum
+    inputs_need_grad: bool
+    sliced_from: int | None  # tells apart the tensors that first inputs are views of
+    output_ignored: bool  # looked for only without grad and with layers in training mode
+    half: Half | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +155,8 @@ class UnusedGraph(Event):
 class Backward(Event):
     received: Parameters
     forwards: tuple[Forward, ...]  # those it was the first to go through, oldest first
+    passes: tuple[Pass, ...]  # those that gave a batch since the last backward
+    factor: float  # the constants that the loss was last multiplied by
     mean: Mean | None
     finite: bool
     in_closure: bool
@@ -118,6 +189,7 @@ class Clip(Event):
     parameters: Parameters
     limit: float
     by_norm: bool
+    shrank: bool  # it made a gradient smaller
     opaque: bool  # some of its tensors cannot be watched, such as sharded ones
 
 
@@ -129,6 +201,63 @@ class Step(Event):
     rate: float | None  # the largest learning rate
     opaque: bool
     nested: bool  # called by another optimizer's step
+    inherited: bool  # a first step, on weights that are just as another optimizer left them
+    rounding: Rounding | None  # at some steps of 16-bit weights
+
+
+@dataclass(frozen=True, slots=True)
+class UpdatedByHand(Event):
+    """Weights have moved since they got these gradients, and no optimizer has ever stepped."""
+
+    parameters: Parameters
+
+
+@dataclass(frozen=True, slots=True)
+class LossScaled(Event):
+    scale: float
+
+
+@dataclass(frozen=True, slots=True)
+class StaleCast(Event):
+    """This backward goes through autocast's copy of a weight from before the last step."""
+
+
+@dataclass(frozen=True, slots=True)
+class CutOff(Event):
+    """These trainable parameters ran in a reentrant checkpoint that backward cannot enter."""
+
+    parameters: Parameters
+
+
+@dataclass(frozen=True, slots=True)
+class Recomputed(Event):
+    redrawn: tuple[str, ...]  # generators that gave other numbers than in the first run
+    other_layers: bool
+
+
+@dataclass(frozen=True, slots=True)
+class GraphsKept(Event):
+    """Graphs that several steps have finished with are still alive."""
+
+    steps: int
+    at_holder: bool  # the site made the tensors that hold them; otherwise it is their backward
+    useless: bool  # no later backward used them, and they are not waiting for the collector
+
+
+@dataclass(frozen=True, slots=True)
+class TensorsCounted(Event):
+    """The live tensors after some of the steps, where a meter is running too."""
+
+    step: int
+    by_line: dict[Line, Held]
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedItself(Event):
+    """A state dict taken at this site was loaded into the weights that it is a view of."""
+
+    loaded_at: Line
+    steps_between: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +272,13 @@ class SchedulerStep(Event):
 class LoaderPass(Event):
     """A pass over a DataLoader began."""
 
+    current: Pass
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledCall(Event):
+    """Nothing is told of what happens inside it."""
+
 
 @dataclass(frozen=True, slots=True)
 class Interrupted(Event):
@@ -152,3 +288,4 @@ class Interrupted(Event):
 @dataclass(frozen=True, slots=True)
 class End(Event):
     completed: bool  # False if an exception ended the block
+    out_of_memory: bool

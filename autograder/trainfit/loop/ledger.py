@@ -5,7 +5,6 @@ Everything here reads tensors, so it is called under `_torch.unseen()`.
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +22,7 @@ def is_plain(tensor: object) -> bool:
     return type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor
 
 
-def _readable(tensor: torch.Tensor) -> bool:
+def is_readable(tensor: torch.Tensor) -> bool:
     # Sharding frees a storage and leaves its tensor: reading that would crash the process.
     return (
         is_plain(tensor)
@@ -36,17 +35,9 @@ def _readable(tensor: torch.Tensor) -> bool:
 def checksum(tensor: torch.Tensor) -> int | None:
     """The sum of the bit patterns, which shows a change that a floating-point sum rounds away."""
     integers = _INTEGERS.get(tensor.element_size())
-    if integers is None or not _readable(tensor) or tensor.is_conj() or tensor.is_neg():
+    if integers is None or not is_readable(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
     return int(tensor.view(integers).sum(dtype=integers))
-
-
-class Gradient(NamedTuple):
-    """The norm is there because an edit through `.data` leaves the version as it was."""
-
-    identity: int
-    version: int
-    norm: float
 
 
 class Change(NamedTuple):
@@ -60,7 +51,9 @@ class Change(NamedTuple):
 class _Entry:
     tensor: weakref.ref[torch.Tensor]
     parameter: Parameter
-    gradient: Gradient | None = None
+    identity: int | None = None  # this and the next two are its gradient's, at the last look
+    version: int = 0
+    norm: float = 0.0  # an edit through `.data` leaves the version as it was
     first_values: int | None = None
     looks: int = 0
 
@@ -69,6 +62,7 @@ class Ledger:
     def __init__(self) -> None:
         self._entries: dict[Parameter, _Entry] = {}
         self._parameters: IdentityMap[Parameter] = IdentityMap()
+        self._witnesses: dict[Parameter, int | None] = {}
 
     def find(self, tensor: torch.Tensor) -> Parameter | None:
         return self._parameters.get(tensor)
@@ -95,46 +89,66 @@ class Ledger:
             del self._entries[parameter]
         return frozenset(dead)
 
-    def _alive(self) -> Iterator[tuple[_Entry, torch.Tensor]]:
-        for entry in self._entries.values():
-            if (tensor := entry.tensor()) is not None and tensor.is_leaf:
-                yield entry, tensor
+    def _gradients(self) -> list[tuple[_Entry, torch.Tensor | None]]:
+        return [
+            (entry, tensor.grad)
+            for entry in self._entries.values()
+            if (tensor := entry.tensor()) is not None and tensor.is_leaf
+        ]
 
     def touched(self) -> bool:
         """Whether a gradient has plainly changed since the last look. It reads no values."""
         return any(
-            entry.gradient is None or entry.gradient[:2] != (id(grad), _torch.version(grad))
-            for entry, tensor in self._alive()
-            if (grad := tensor.grad) is not None
+            entry.identity != id(grad) or entry.version != _torch.version(grad)
+            for entry, grad in self._gradients()
+            if grad is not None
         )
 
     def look(self) -> list[Change]:
         """How the gradients differ from the last look."""
         changes = []
         present = []
-        for entry, tensor in self._alive():
-            grad = tensor.grad
-            if grad is not None and _readable(values := _torch.stored_values(grad)):
+        for entry, grad in self._gradients():
+            if grad is not None and (values := _torch.stored_values(grad)) is not None:
                 present.append((entry, grad, values))
-            elif entry.gradient is not None:
-                changes.append(Change(entry.parameter, entry.gradient.norm, 0.0, present=False))
-                entry.gradient = None
+            elif entry.identity is not None:
+                changes.append(Change(entry.parameter, entry.norm, 0.0, present=False))
+                entry.identity, entry.norm = None, 0.0
         norms = _torch.norms([values for _, _, values in present])
         for (entry, grad, _), norm in zip(present, norms, strict=True):
-            now = Gradient(id(grad), _torch.version(grad), math.inf if math.isnan(norm) else norm)
-            if now != entry.gradient:
-                before = entry.gradient.norm if entry.gradient else 0.0
-                changes.append(Change(entry.parameter, before, now.norm, present=True))
-                entry.gradient = now
+            now = id(grad), _torch.version(grad), math.inf if math.isnan(norm) else norm
+            if now != (entry.identity, entry.version, entry.norm):
+                changes.append(Change(entry.parameter, entry.norm, now[2], True))
+                entry.identity, entry.version, entry.norm = now
                 entry.parameter.received = True
         return changes
 
-    def live(self, among: Iterable[Parameter]) -> Parameters:
+    def live(self, among: Parameters) -> Parameters:
         """Those whose gradient was not all zeros at the last look."""
-        entries = self._entries.values()
-        return frozenset(among).intersection(
-            entry.parameter for entry in entries if entry.gradient and entry.gradient.norm
+        return among.intersection([p for p, entry in self._entries.items() if entry.norm])
+
+    def is_empty(self) -> bool:
+        return not self._entries
+
+    def witness(self, among: Parameters) -> None:
+        """Remember the values of the two smallest that have a gradient, for `witnesses_moved`."""
+        smallest = sorted(self.live(among), key=lambda p: (math.prod(p.shape), p.name))[:2]
+        self._witnesses = {parameter: self._values(parameter) for parameter in smallest}
+
+    def witnesses_moved(self) -> bool:
+        """True once for each `witness` after which all of them have changed."""
+        moved = bool(self._witnesses) and all(
+            self._values(parameter) not in (values, None)
+            for parameter, values in self._witnesses.items()
         )
+        if moved:
+            self._witnesses = {}
+        return moved
+
+    def _values(self, parameter: Parameter) -> int | None:
+        entry = self._entries.get(parameter)
+        tensor = entry.tensor() if entry else None
+        return None if tensor is None else checksum(tensor)
 
     def look_at_weights(self, *, last: bool = False) -> None:
         """Mark the parameters that have moved. One that stays still is read ever more rarely."""

@@ -1,11 +1,15 @@
 """Describe calls of modules, and match them with the backward passes that use their graphs."""
 
 import dis
+import inspect
 import weakref
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import islice, pairwise
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +17,14 @@ from torch import nn
 
 from trainfit import callsite
 from trainfit.loop import _torch
-from trainfit.loop.events import Forward, Model, Parameters, Site, UnusedGraph
+from trainfit.loop.events import Forward, Half, Model, Parameters, Site, UnusedGraph
 from trainfit.loop.identity import IdentityMap
-from trainfit.loop.ledger import Ledger, checksum
+from trainfit.loop.ledger import Ledger, checksum, is_plain
 
 DROPOUT, BATCH_NORM, OWN_CODE = "dropout", "BatchNorm", "code that reads self.training"
 _GRAPHS_KEPT = 256
 _STEPS_WAITED = 16
+_INPUTS_READ = 8
 _reads_mode: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +39,7 @@ def _mode_dependence(module: nn.Module) -> str | None:
         return DROPOUT if module.dropout and module.num_layers > 1 else None
     kind = type(module)
     if kind not in _reads_mode:
-        code = getattr(kind.forward, "__code__", None)
+        code = getattr(inspect.getattr_static(kind, "forward"), "__code__", None)
         _reads_mode[kind] = (
             code is not None
             and "training" in code.co_names
@@ -54,12 +59,31 @@ def _tensors(values: Iterable[Any], depth: int = 2) -> Iterator[torch.Tensor]:
 
 
 def _result_is_ignored() -> bool:
-    """Whether the user's call is a bare statement, made for its side effects."""
+    """Whether the user's call is made for its side effects: a bare statement, or `_ = ...`."""
     frame = callsite.user_frame()
     if frame is None:
         return False
-    names = (dis.opname[op] for op in frame.f_code.co_code[frame.f_lasti + 2 :: 2])
-    return next((name for name in names if name != "CACHE"), None) == "POP_TOP"
+    return frame.f_lasti in _ignored_results(frame.f_code)
+
+
+@lru_cache(maxsize=64)
+def _ignored_results(code: CodeType) -> frozenset[int]:
+    """The offsets of the instructions, and of their caches, whose result is thrown away."""
+    return frozenset(
+        offset
+        for call, after in pairwise(dis.get_instructions(code))
+        if after.opname == "POP_TOP" or (after.opname.startswith("STORE") and after.argval == "_")
+        for offset in range(call.offset, after.offset)
+    )
+
+
+def _half(weight: torch.Tensor) -> Half | None:
+    dtype, autocast = weight.dtype, False
+    if dtype is torch.float32 and _torch.any_autocast():
+        device = "cuda" if weight.is_cuda else "cpu"
+        if autocast := torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+    return Half(str(dtype).removeprefix("torch."), autocast) if dtype.itemsize == 2 else None
 
 
 @dataclass(slots=True)
@@ -71,6 +95,7 @@ class Call:
     training: set[str] = field(default_factory=set)
     evaluating: set[str] = field(default_factory=set)
     new_parameters: bool = False
+    half: Half | None = None
 
 
 class _Graph(NamedTuple):
@@ -86,6 +111,8 @@ class Models:
         self._models: IdentityMap[Model] = IdentityMap()
         self._mode_set: IdentityMap[bool] = IdentityMap()
         self._waiting: deque[_Graph] = deque(maxlen=_GRAPHS_KEPT)
+        self._whole: weakref.ref[torch.Tensor] | None = None
+        self._wholes = 0
         self._backwards = 0
         self._steps = 0
 
@@ -93,6 +120,12 @@ class Models:
         self._mode_set.put(module, True)
 
     def visit(self, call: Call, module: nn.Module) -> None:
+        if (inner := _torch.uncompiled(module)) is not module:  # its layers will not be seen to run
+            for layer in inner.modules():
+                self._visit(call, layer)
+        self._visit(call, module)
+
+    def _visit(self, call: Call, module: nn.Module) -> None:
         if kind := _mode_dependence(module):
             (call.training if module.training else call.evaluating).add(kind)
         for tensor in _torch.own_parameters(module):
@@ -100,13 +133,20 @@ class Models:
                 known = self._ledger.find(tensor)
                 if not (known and known.in_model):
                     call.new_parameters = True
+                if call.half is None and tensor.requires_grad:
+                    call.half = _half(tensor)
 
     def finish(self, call: Call, module: nn.Module, inputs: Iterable[Any], site: Site) -> Forward:
         model = self._models.get(module)
         if model is None or call.new_parameters:
-            model = model or self._models.put(module, Model(type(module).__name__))
+            model = model or self._models.put(
+                module, Model(type(_torch.uncompiled(module)).__name__)
+            )
             self._list_parameters(model, module)
         suspect = bool(call.training) and not call.grad_enabled
+        tensors = [tensor for tensor in islice(_tensors(inputs), _INPUTS_READ) if is_plain(tensor)]
+        sums = tuple(map(checksum, tensors))
+        whole = _torch.base(tensors[0]) if tensors else None
         forward = Forward(
             site,
             model,
@@ -115,13 +155,22 @@ class Models:
             layers_training=frozenset(call.training),
             layers_evaluating=frozenset(call.evaluating),
             grad_enabled=call.grad_enabled,
-            inputs=hash(tuple(map(checksum, _tensors(inputs)))) if suspect else None,
+            inputs=hash(sums) if any(sums) else None,
+            inputs_need_grad=any(tensor.requires_grad and tensor.is_leaf for tensor in tensors),
+            sliced_from=None if whole is None else self._whole_number(whole),
             output_ignored=suspect and _result_is_ignored(),
+            half=call.half,
         )
         nodes = range(call.first_node, _torch.next_node_number())
         if nodes and call.grad_enabled:
             self._waiting.append(_Graph(nodes, forward, self._backwards, self._steps))
         return forward
+
+    def _whole_number(self, whole: torch.Tensor) -> int:
+        if self._whole is None or self._whole() is not whole:
+            self._whole = weakref.ref(whole)
+            self._wholes += 1
+        return self._wholes
 
     def _list_parameters(self, model: Model, module: nn.Module) -> None:
         for parameter in model.parameters:
@@ -129,7 +178,7 @@ class Models:
         found = []
         for name, tensor in module.named_parameters():
             if isinstance(tensor, nn.Parameter) and (added := self._ledger.add(tensor)):
-                added.name, added.in_model = name, True
+                added.name, added.in_model = name.removeprefix("_orig_mod."), True
                 found.append(added)
         model.parameters = frozenset(found)
 

@@ -1,6 +1,18 @@
 """One small class per mistake. To add one, subclass `base.Rule` and list it here."""
 
-from trainfit.loop.rules import accumulation, clearing, clipping, modes, parameters, schedules
+from trainfit.loop.rules import (
+    accumulation,
+    checkpointing,
+    clearing,
+    clipping,
+    data,
+    memory,
+    modes,
+    parameters,
+    precision,
+    schedules,
+    weights,
+)
 from trainfit.loop.rules.base import Rule
 
 # Findings of equal severity come in this order: causes before their symptoms.
@@ -15,11 +27,27 @@ RULES: tuple[type[Rule], ...] = (
     clipping.ClippingHasNoEffect,
     clipping.ClippedPerTensor,
     clipping.ClippedPerMicroBatch,
+    precision.ClippedScaledGradients,
+    precision.AutocastRoundTheLoop,
+    precision.Fp16WithoutScaler,
+    precision.UpdatesRoundedAway,
+    checkpointing.CheckpointLosesGradients,
+    checkpointing.RecomputedWithOtherNumbers,
+    checkpointing.RecomputedOtherLayers,
     parameters.ParametersNotInOptimizer,
     parameters.ParametersGetNoGradient,
     modes.TrainingInEvalMode,
     modes.ValidationInTrainMode,
     modes.GraphsBuiltInValidation,
+    memory.GraphsKept,
+    memory.TensorsKept,
+    data.DatasetRepeatedPerWorker,
+    data.WorkersRepeatDraws,
+    data.EpochsRepeatDraws,
+    data.MissingSetEpoch,
+    data.ValidationPadded,
+    weights.StateDictAliased,
+    weights.WeightsCarriedOver,
     schedules.SchedulerTooFast,
     schedules.SchedulerTooSlow,
     schedules.SchedulerBeforeOptimizer,

@@ -2,11 +2,20 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from trainfit.loop import events
+from trainfit.loop import events, source
 from trainfit.loop.events import Mean, Site
 from trainfit.loop.rules.base import Recent, Rule, counted, listed
+
+
+def _sliced_from(piece: events.Backward) -> int | None:
+    return piece.forwards[0].sliced_from if piece.forwards else None
+
+
+def _inputs(piece: events.Backward | None) -> int | None:
+    return piece.forwards[0].inputs if piece and piece.forwards else None
 
 
 @dataclass
@@ -20,6 +29,23 @@ class Window:
     rewritten: bool = False  # by hand, other than by a common factor
     rescaled: bool = False
     reweighted: bool = False  # edited between its pieces
+    first: events.Backward | None = None
+    last: events.Backward | None = None
+    one_source: bool = True  # its pieces are slices of one tensor, or batches of one loader
+    several_tasks: bool = False  # its pieces train different layers, or come from several loaders
+
+    def add(self, piece: events.Backward) -> None:
+        first = self.first = self.first or piece
+        self.pieces += 1
+        self.parameters, self.last = piece.received, piece
+        self.means.append(piece.mean)
+        self.spoiled |= not piece.finite or piece.in_closure
+        self.reweighted |= self.rescaled or self.rewritten
+        datasets, first_datasets = ({p.dataset for p in x.passes} for x in (piece, first))
+        self.one_source &= (len(datasets) == 1 and datasets == first_datasets) or (
+            _sliced_from(piece) is not None and _sliced_from(piece) == _sliced_from(first)
+        )
+        self.several_tasks |= piece.received != first.received or not datasets <= first_datasets
 
     def equally_weighted_means(self) -> list[Mean]:
         """Its losses, if all are means that were multiplied by the same number."""
@@ -42,12 +68,13 @@ class _WindowRule(Rule):
     def on_backward(self, event: events.Backward) -> None:
         if not event.received:
             return
-        window = self.open[event.site]
-        window.pieces += 1
-        window.parameters = event.received
-        window.means.append(event.mean)
-        window.spoiled |= not event.finite or event.in_closure
-        window.reweighted |= window.rescaled or window.rewritten
+        if self.open[event.site].parameters.isdisjoint(event.received):  # another model's turn
+            self.open[event.site] = Window()
+        self.open[event.site].add(event)
+
+    def on_updated_by_hand(self, event: events.UpdatedByHand) -> None:
+        # There is no telling what such an update made of the gradients.
+        self.open.clear()
 
     def on_edited(self, event: events.Edited) -> None:
         for window in self.open.values():
@@ -94,10 +121,14 @@ class _Losses:
     steps: int = 0
     steps_after_loss: int = 0
     by_hand: bool = False
+    inputs: int | None = None  # of the last piece cleared
 
 
 class MicroBatchesDiscarded(_WindowRule):
-    """From one place: backward, clear, backward, step. The step sees only the last piece."""
+    """From one place: backward, clear, backward, step. The step sees only the last piece.
+
+    A backward that was made for its input's gradient, or on the same batch again, is a probe.
+    """
 
     name = "micro-batches-discarded"
 
@@ -106,8 +137,10 @@ class MicroBatchesDiscarded(_WindowRule):
         self.losses: Recent[Site, _Losses] = Recent(_Losses)
 
     def cleared(self, site: Site, window: Window, event: events.Cleared) -> None:
-        if window.pieces == 1 and not window.spoiled:
+        probe = window.last and any(x.inputs_need_grad for x in window.last.forwards)
+        if window.pieces == 1 and not window.spoiled and not probe:
             losses = self.losses[site]
+            losses.inputs = _inputs(window.last)
             losses.run += 1
             losses.where = event.site
 
@@ -115,7 +148,8 @@ class MicroBatchesDiscarded(_WindowRule):
         losses = self.losses[site]
         losses.steps += 1
         losses.by_hand |= window.rewritten
-        if losses.run and window.pieces == 1:
+        again = losses.inputs is not None and losses.inputs == _inputs(window.last)
+        if losses.run and window.pieces == 1 and not again:
             losses.steps_after_loss += 1
             losses.longest = max(losses.longest, losses.run)
         losses.run = 0
@@ -144,25 +178,38 @@ class MicroBatchesDiscarded(_WindowRule):
 
 
 class MeanOfMeans(_WindowRule):
-    """Certain for the marks of a split batch: a short last piece, or uneven padding."""
+    """Certain for the marks of a split batch: a short last piece, or uneven padding.
+
+    Tasks of different sizes may be given equal weights on purpose, and a trainer's way of
+    accumulating is not the user's to mend.
+    """
 
     name = "mean-of-means"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.even: Recent[Site, int] = Recent(int)  # the count in a window of equal pieces
+        self.own_loop: Recent[Site, bool] = Recent(bool)
 
     def stepped(self, site: Site, window: Window) -> None:
         means = window.equally_weighted_means() or self.weighted_by_rows(window)
         counts = [mean.count for mean in means]
         if len(set(counts)) < 2:
+            self.even[site] = counts[0] if len(counts) > 1 else self.even[site]
             return
         padded = any(mean.count < mean.size for mean in means)
         ragged = len(set(counts[:-1])) == 1 and counts[-1] < counts[0]
-        averaged = len(means) > 2 or means[0].weight != 1
+        if site not in self.own_loop:
+            self.own_loop[site] |= source.in_own_loop(site)
+        averaged = len(means) > 2 or not math.isclose(means[0].weight, 1, rel_tol=1e-4)
+        one_batch = padded or (ragged and (window.one_source or self.even[site] == counts[0]))
         self.report(
             site,
             f"The micro-batches' losses are means over {listed(counts, 6)} "
             f"{'real tokens' if padded else 'terms'} and are not weighted by those counts, so a "
             "term in a small one counts for more. Sum each one's losses, and divide by the count "
             "in the whole batch.",
-            certain=(padded or ragged) and averaged,
+            certain=one_batch and averaged and not window.several_tasks and self.own_loop[site],
         )
 
     left = stepped
@@ -183,7 +230,8 @@ class MeansNotDivided(_WindowRule):
 
     def stepped(self, site: Site, window: Window) -> None:
         means = window.equally_weighted_means()
-        if len(means) > 1 and means[0].weight == 1 and not window.rescaled:
+        undivided = len(means) > 1 and math.isclose(means[0].weight, 1, rel_tol=1e-4)
+        if undivided and not window.rescaled:
             self.report(
                 site,
                 f"The mean losses of {window.pieces} micro-batches are added up undivided, so the "
@@ -218,6 +266,8 @@ class ShortWindowUnderweighted(_WindowRule):
 
 
 class LastWindowNeverStepped(_WindowRule):
+    """Certain when the data ran out. A loop that is left early drops its window on purpose."""
+
     name = "last-window-never-stepped"
 
     def __init__(self) -> None:
@@ -228,13 +278,17 @@ class LastWindowNeverStepped(_WindowRule):
         self.fullest[site] = max(self.fullest[site], window.pieces)
 
     def cleared(self, site: Site, window: Window, event: events.Cleared) -> None:
-        # It may be a bad batch being dropped.
-        self.tell(site, window, certain=False)
+        # Before the end of the data, it may be a bad batch being dropped.
+        passes = window.last.passes if window.last else ()
+        self.tell(site, window, lambda: any(one.exhausted for one in passes))
 
     def left(self, site: Site, window: Window) -> None:
-        self.tell(site, window, certain=True)
+        if passes := window.last.passes if window.last else ():
+            self.tell(site, window, lambda: any(one.exhausted for one in passes))
+        else:
+            self.tell(site, window, lambda: source.runs_to_its_end(site))
 
-    def tell(self, site: Site, window: Window, *, certain: bool) -> None:
+    def tell(self, site: Site, window: Window, data_ran_out: Callable[[], bool]) -> None:
         full = self.fullest[site]
         if window.spoiled or window.pieces >= full:
             return
@@ -243,5 +297,5 @@ class LastWindowNeverStepped(_WindowRule):
             f"The optimizer steps after {full} micro-batches, but the gradients of the last "
             f"{window.pieces} were computed and never applied. Step after the final micro-batch "
             "too, and weight that window by what it holds.",
-            certain=certain,
+            certain=data_ran_out(),
         )

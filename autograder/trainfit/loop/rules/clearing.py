@@ -22,6 +22,9 @@ class GradientsNeverCleared(Rule):
     def __init__(self) -> None:
         super().__init__()
         self.optimizers: Recent[events.Optimizer, _Leftovers] = Recent(_Leftovers)
+        self.by_hand = events.Optimizer("by hand")
+        self.repeats_by_hand: Recent[Site, int] = Recent(int)
+        self.decayed_by_hand = False
 
     def on_cleared(self, event: events.Cleared) -> None:
         for state in self.optimizers.values():
@@ -39,7 +42,27 @@ class GradientsNeverCleared(Rule):
         for state in self.optimizers.values():
             state.added_to.update(dict.fromkeys(state.stepped & event.received, event.site))
 
+    def on_updated_by_hand(self, event: events.UpdatedByHand) -> None:
+        state = self.optimizers[self.by_hand]
+        if event.parameters and event.parameters <= state.added_to.keys():
+            self.repeats_by_hand[max(state.added_to.values(), key=lambda s: s.line)] += 1
+            self.decayed_by_hand |= bool(state.edited)
+        self.optimizers[self.by_hand] = _Leftovers(set(event.parameters))
+
+    def on_end(self, event: events.End) -> None:
+        for site, repeats in self.repeats_by_hand.items():
+            self.report(
+                site,
+                f"{counted(repeats, 'time')}, this backward added to gradients that the weights "
+                "had already been moved by: they were never cleared, so each update repeats the "
+                "earlier batches. Set each .grad to None, or zero it, after the update.",
+                certain=repeats > 1 and not self.decayed_by_hand,
+            )
+
     def on_step(self, event: events.Step) -> None:
+        # Weights that moved before an optimizer's first step were being set up, not trained.
+        self.optimizers.pop(self.by_hand, None)
+        self.repeats_by_hand.clear()
         state = self.optimizers[event.optimizer]
         if stale := event.live.intersection(state.added_to):
             which = "the gradients" if stale == event.live else f"the gradients of {named(stale)}"

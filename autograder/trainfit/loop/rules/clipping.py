@@ -57,7 +57,7 @@ class ClippingHasNoEffect(Rule):
     def on_clip(self, event: events.Clip) -> None:
         if event.limit >= _NO_LIMIT:
             return
-        clips = self.sites[Site(event.site.line, 0)]
+        clips = self.sites[Site(event.site.line)]
         clips.calls += 1
         clips.parameters = event.parameters
         clips.effective |= event.opaque or not self.fresh.isdisjoint(event.parameters)
@@ -66,7 +66,7 @@ class ClippingHasNoEffect(Rule):
         elif not clips.cause:
             late = not self.applied.isdisjoint(event.parameters)
             clips.cause = "came after the step" if late else "found no gradients to clip"
-        self.since_backward.add(Site(event.site.line, 0))
+        self.since_backward.add(Site(event.site.line))
 
     def on_step(self, event: events.Step) -> None:
         for site in self.since_backward & self.sites.keys():

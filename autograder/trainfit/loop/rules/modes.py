@@ -162,6 +162,7 @@ class _Unused:
 
 class GraphsBuiltInValidation(Rule):
     name = "graphs-built-in-validation"
+    lesson = "03_out_of_memory"
 
     def __init__(self) -> None:
         super().__init__()

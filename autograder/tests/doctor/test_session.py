@@ -1,0 +1,146 @@
+"""`trainfit.doctor()` changes no result, survives its own faults and advises by measurement."""
+
+import gc
+import importlib
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import trainfit
+from trainfit.errors import TrainfitError
+from trainfit.loop.ledger import Ledger
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def transformer(device, dtype=None, workers=0, wrap=lambda model: model):
+    """Everything that a run leaves behind."""
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    embed, head = nn.Embedding(9, 8), nn.Linear(8, 9)
+    blocks = [nn.TransformerEncoderLayer(8, 2, 16, batch_first=first) for first in (True, False)]
+    model = nn.Sequential(embed, *blocks, head).to(device)
+    optimizer, head = torch.optim.AdamW(model.parameters()), wrap(head)
+    data = TensorDataset(torch.randint(9, (12, 5)))
+    for (tokens,) in DataLoader(data, 4, shuffle=True, num_workers=workers):
+        tokens = tokens.to(device)
+        with torch.autocast(device, dtype, enabled=dtype is not None):
+            hidden = checkpoint(blocks[0], embed(tokens), use_reentrant=False)
+            logits = head(blocks[1](hidden.transpose(0, 1)).transpose(0, 1))
+        F.cross_entropy(logits.transpose(1, 2), tokens).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.inference_mode():
+        scores = model.eval()(tokens)
+    draws = torch.tensor([random.random(), np.random.rand(), torch.rand(())])
+    return [*model.parameters(), scores, draws]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16, "workers": 1}])
+def test_results_are_bit_identical(device, options):
+    plain = transformer(device, **options)
+    with trainfit.doctor(device=device) as report:
+        watched = transformer(device, **options)
+    assert all(map(torch.equal, plain, watched))
+    assert (report.findings, report.caveats, report.recording.updates) == ([], [], 3)
+
+
+def test_compiled_code_is_still_compiled_and_its_loop_still_judged():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model = torch.compile(
+        nn.Sequential(nn.Linear(4, 4), nn.ReLU()), backend=backend, fullgraph=True
+    )
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with trainfit.doctor(device="cpu") as report:
+        for _ in range(3):
+            model(torch.randn(8, 4)).sum().backward()
+            optimizer.step()
+    assert len(graphs) == 1
+    assert [finding.rule for finding in report.findings] == ["gradients-never-cleared"]
+    assert "compiled" in report.caveats[0]
+
+
+def test_a_fault_in_the_recorder_spares_the_training(monkeypatch):
+    plain = transformer("cpu")
+    monkeypatch.setattr(Ledger, "look", lambda self: 1 / 0)
+    with trainfit.doctor(device="cpu") as report:
+        watched = transformer("cpu")
+    assert all(map(torch.equal, plain, watched))
+    assert report.findings == [] and "ZeroDivisionError" in report.caveats[0]
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="cannot fork")
+def test_a_forked_worker_has_its_collector_and_no_budget():
+    def collate(_):
+        return torch.ones(2**20).sum().item(), gc.isenabled()
+
+    loader = DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+    with trainfit.doctor("64KiB", device="cpu"):
+        assert list(loader) == [(2**20, True)]
+
+
+def test_an_older_model_is_counted_and_an_exception_passes_through(capsys):
+    model = nn.Linear(256, 256, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(KeyError), trainfit.doctor(device="cpu") as report:
+        model(torch.ones(256)).sum().backward()
+        optimizer.step()
+        raise KeyError
+    assert report.usage.at_peak.by_role["parameters"] == 4 * 256 * 256
+    assert "ended by KeyError" in capsys.readouterr().err
+    assert "<img" in report._repr_html_()
+
+
+def test_steps_leaves_an_endless_block_even_with_steps_inside_backward():
+    model = nn.Linear(2, 2)
+    optimizers = {p: torch.optim.SGD([p]) for p in model.parameters()}
+    for p in optimizers:
+        p.register_post_accumulate_grad_hook(
+            lambda p: optimizers[p].step() or optimizers[p].zero_grad()
+        )
+    with trainfit.doctor(steps=4, device="cpu") as report:
+        for _ in range(99):
+            model(torch.ones(2)).sum().backward()
+    assert (report.ending, report.recording.counts.backwards) == ("stopped", 4)
+    with pytest.raises(TrainfitError, match="1 or more"), trainfit.doctor(steps=0):
+        pass
+
+
+def mlp_report(width, rows, pieces=1):
+    x = torch.randn(rows, width)
+    with trainfit.doctor(device="cpu") as report:
+        model = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(width, width), nn.GELU())))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(2):
+            for piece in x.chunk(pieces):
+                model(piece).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return report
+
+
+def test_the_advice_follows_what_fills_the_peak():
+    whole, split = mlp_report(32, 1024), mlp_report(32, 1024, pieces=4)
+    assert whole.advice[0].lesson == "04_accumulation"
+    saved = whole.peak_bytes - split.peak_bytes
+    assert whole.advice[0].saves_bytes == pytest.approx(saved, rel=0.1)
+    lessons = {advice.lesson for advice in mlp_report(256, 4).advice}
+    assert lessons == {"07_large_tensors", "11_sharding"}
+
+
+def test_the_name_is_the_function_whatever_was_imported():
+    importlib.import_module("trainfit.cli.doctor")
+    assert trainfit.doctor is importlib.import_module("trainfit.checkup").doctor

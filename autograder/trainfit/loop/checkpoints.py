@@ -1,0 +1,113 @@
+"""Compare each checkpointed region's recomputation with its first run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainfit.callsite import Line
+from trainfit.loop import _torch, events, generators
+from trainfit.loop.ledger import Ledger
+from trainfit.loop.watch import Original, Watch, here
+
+_CALLS_COMPARED = 48  # from each line. After those, one in this many
+
+
+@dataclass
+class _Run:
+    before: dict[str, bytes]
+    after: dict[str, bytes] = field(default_factory=dict)
+    layers: list[int] = field(default_factory=list)  # those with parameters, by id
+    trainable: set[events.Parameter | None] = field(default_factory=set)
+
+    def drew(self, name: str) -> bool:
+        return self.before.get(name) != self.after.get(name)
+
+
+@dataclass
+class _Region:
+    site: events.Site
+    generators: dict[str, Any]
+    first: _Run | None = None
+
+
+class Checkpoints:
+    def __init__(self, watch: Watch, ledger: Ledger) -> None:
+        self._watch, self._ledger = watch, ledger
+        self._calls: Counter[Line] = Counter()
+        self.running: list[_Run] = []
+
+    def patches(self) -> Iterator[AbstractContextManager[Any]]:
+        yield _torch.around_reentrant_checkpoint(self._watch.when_on(self._reentrant))
+        yield _torch.around_checkpoint(self._watch.when_on(self._non_reentrant))
+
+    def visit(self, module: nn.Module) -> None:
+        """Call with each module that runs while `running` is not empty."""
+        tensors = [tensor for tensor in _torch.own_parameters(module) if tensor is not None]
+        if tensors:
+            run = self.running[-1]
+            run.layers.append(id(module))
+            run.trainable.update(self._ledger.add(t) for t in tensors if t.requires_grad)
+
+    def _region(self, function: Any) -> _Region | None:
+        site = here()
+        calls = self._calls[site.line] = self._calls[site.line] + 1
+        if calls > _CALLS_COMPARED and calls % _CALLS_COMPARED:
+            return None
+        return _Region(site, generators.held(block=function) | generators.shared())
+
+    def _reentrant(self, original: Original, kind: type, function: Any, *args: Any) -> Any:
+        region = self._watch.look(self._region, function) if torch.is_grad_enabled() else None
+        if region is None:
+            return original(kind, function, *args)
+        result = original(kind, partial(self._call, region, function), *args)
+        if region.first and not _torch.any_requires_grad(*args):
+            trainable = frozenset(filter(None, region.first.trainable))
+            self._watch.tell(events.CutOff(region.site, trainable))
+        return result
+
+    def _non_reentrant(
+        self, original: Original, function: Any, /, *args: Any, **kwargs: Any
+    ) -> Iterator[None]:
+        """The caller runs `function` at this generator's one yield; `original` keeps it for later."""
+        region = self._watch.look(self._region, function) if torch.is_grad_enabled() else None
+        if region is None:
+            yield from original(function, *args, **kwargs)
+            return
+        with self._run(region):
+            yield from original(partial(self._call, region, function), *args, **kwargs)
+
+    def _call(self, region: _Region, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._run(region):
+            return function(*args, **kwargs)
+
+    @contextmanager
+    def _run(self, region: _Region) -> Iterator[None]:
+        run = _Run(self._watch.look(generators.states, region.generators) or {})
+        self.running.append(run)
+        try:
+            yield
+        finally:  # a recomputation stops, by raising, once it has what backward needs
+            self.running.pop()
+            self._watch.look(self._finish, region, run)
+
+    def _finish(self, region: _Region, run: _Run) -> None:
+        run.after = generators.states(region.generators)
+        first = region.first
+        if first is None:
+            region.first = run
+            return
+        # A block that seeds itself starts from another state, and still ends in the same one.
+        redrawn = tuple(
+            name
+            for name, state in run.after.items()
+            if first.drew(name) and run.drew(name)
+            if first.before[name] != run.before[name] and first.after[name] != state
+        )
+        other_layers = run.layers != first.layers[: len(run.layers)]
+        self._watch.emit(events.Recomputed(region.site, redrawn, other_layers))

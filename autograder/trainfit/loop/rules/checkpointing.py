@@ -1,0 +1,73 @@
+"""Activation checkpoints that change the gradient."""
+
+from trainfit.callsite import Line
+from trainfit.loop import events, source
+from trainfit.loop.events import Parameter, Site
+from trainfit.loop.rules.base import Recent, Rule, listed, named
+
+
+class CheckpointLosesGradients(Rule):
+    """Certain where an optimizer is waiting for those gradients."""
+
+    name = "checkpoint-loses-gradients"
+    lesson = "06_checkpointing"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: Recent[Site, set[Parameter]] = Recent(set)
+
+    def on_cut_off(self, event: events.CutOff) -> None:
+        self.sites[Site(event.site.line)] |= event.parameters
+
+    def on_end(self, event: events.End) -> None:
+        for site, parameters in self.sites.items():
+            if lost := {parameter for parameter in parameters if not parameter.received}:
+                self.report(
+                    site,
+                    "This checkpoint is reentrant and none of its inputs requires grad, so "
+                    f"backward never enters it, and {named(lost)} got no gradient. "
+                    "Pass use_reentrant=False.",
+                    certain=any(parameter.held for parameter in lost),
+                )
+
+
+class RecomputedWithOtherNumbers(Rule):
+    name = "recomputed-with-other-random-numbers"
+    lesson = "06_checkpointing"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.told: set[Line] = set()
+
+    def on_recomputed(self, event: events.Recomputed) -> None:
+        if not event.redrawn or event.site.line in self.told:
+            return
+        self.told.add(event.site.line)
+        restorable = all(name.startswith("torch's") for name in event.redrawn)
+        self.report(
+            source.where_turned_off(event.site, "preserve_rng_state") if restorable else event.site,
+            f"In backward, the checkpoint at {event.site.line.place} drew other numbers from "
+            f"{listed(event.redrawn)}, so the gradient belongs to a forward that never happened. "
+            + (
+                "Leave preserve_rng_state at True."
+                if restorable
+                else "A checkpoint restores only torch's own generators: draw from those, or "
+                "draw outside it and pass the numbers in."
+            ),
+            certain=True,
+        )
+
+
+class RecomputedOtherLayers(Rule):
+    name = "recomputed-other-layers"
+    lesson = "06_checkpointing"
+
+    def on_recomputed(self, event: events.Recomputed) -> None:
+        if event.other_layers and not event.redrawn:
+            self.report(
+                event.site,
+                "In backward, this checkpoint ran other layers than it did in forward, so its "
+                "gradient is wrong. A lambda or inner function sees a loop variable's last value: "
+                "pass the layer itself, or bind it with a default argument.",
+                certain=True,
+            )

@@ -1,0 +1,159 @@
+"""Samples, orders and random draws that repeat."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import combinations
+
+from trainfit.loop import events
+from trainfit.loop.events import Dataset, Draw, Pass, Site
+from trainfit.loop.rules.base import Recent, Rule, counted
+
+
+class _DataRule(Rule):
+    """Judges the first passes over each dataset at the end, when their use is known."""
+
+    lesson = "09_data_and_seeds"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes: Recent[Dataset, list[Pass]] = Recent(list)
+        self.any_training = False
+
+    def on_loader_pass(self, event: events.LoaderPass) -> None:
+        if event.current.early:
+            self.passes[event.current.dataset].append(event.current)
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.any_training = True
+
+    def on_end(self, event: events.End) -> None:
+        for dataset, passes in self.passes.items():
+            self.judge(dataset, passes)
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        raise NotImplementedError
+
+
+def _runs(passes: list[Pass]) -> Iterator[list[Pass]]:
+    """The epochs of each optimizer that had several. Two runs may well be seeded alike."""
+    epochs = defaultdict(list)
+    for one in passes:
+        if one.trained_on:
+            epochs[one.optimizer].append(one)
+    return (run for run in epochs.values() if len(run) > 1)
+
+
+def _in_one_order(run: list[Pass]) -> bool:
+    return run[0].order is not None and len({one.order for one in run}) == 1
+
+
+def _workers_yield_alike(one: Pass) -> bool:
+    if len(one.rows) < 2:
+        return False
+    first, *others = one.rows.values()
+    shortest = min(map(len, one.rows.values()))
+    if shortest < 3 or len(set(first)) < 0.9 * len(first):  # few values, so they meet by chance
+        return False
+    if all(rows[:shortest] == first[:shortest] for rows in others):
+        return True
+    return one.exhausted and one.all_rows and all(set(rows) == set(first) for rows in others)
+
+
+class DatasetRepeatedPerWorker(_DataRule):
+    name = "dataset-repeated-per-worker"
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        for one in filter(_workers_yield_alike, passes):
+            self.report(
+                Site(dataset.line) if dataset.line else one.site,
+                f"Each of {len(one.rows)} workers has its own copy of {dataset.name} and yields "
+                f"the same samples, so a pass holds each one {len(one.rows)} times. In __iter__, "
+                "use torch.utils.data.get_worker_info() to take this worker's share or seed.",
+                # One that asks may be sharing out data that really is repeated.
+                certain=not dataset.asks_for_worker,
+            )
+
+
+def _same_stream(mine: Draw, theirs: Draw) -> bool:
+    if mine.generator != theirs.generator:
+        return False
+    return mine.after == theirs.after if mine.reseeds else mine.before == theirs.before
+
+
+class WorkersRepeatDraws(_DataRule):
+    """The workers of an iterable dataset shuffle alike on purpose, before each takes its share."""
+
+    name = "workers-repeat-random-draws"
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        for one in passes:
+            if _workers_yield_alike(one):
+                continue
+            draws = [draw for draws in one.draws.values() for draw in draws]
+            for draw, other in combinations(draws, 2):
+                if _same_stream(draw, other) and not (dataset.iterable and draw.reseeds):
+                    matters = one.trained_on or not self.any_training
+                    self.report(
+                        Site(draw.line) if draw.line else one.site,
+                        f"The workers start from one state of {draw.generator}, so they all draw "
+                        "the same numbers. Draw from torch's own generator, which the loader seeds "
+                        "for each worker, or reseed from get_worker_info().seed.",
+                        certain=matters and not (dataset.iterable or draw.reseeds),
+                    )
+
+
+class EpochsRepeatDraws(_DataRule):
+    name = "epochs-repeat-random-draws"
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        for run in _runs(passes):
+            if _in_one_order(run) and not run[0].distributed:
+                self.report(
+                    run[0].site,
+                    f"The generator was in the same state at the start of {len(run)} epochs, so "
+                    "each was shuffled into the same order. Seed once, before the first epoch.",
+                    certain=True,
+                )
+                continue
+            for draw in filter(lambda draw: not draw.reseeds, run[0].draws.get(0, ())):
+                if all(any(_same_stream(draw, x) for x in one.draws.get(0, ())) for one in run):
+                    self.report(
+                        Site(draw.line) if draw.line else run[0].site,
+                        f"In each of {len(run)} epochs, a worker started from the same state of "
+                        f"{draw.generator}, so every epoch has the same random draws. Reseed it in "
+                        "worker_init_fn from get_worker_info().seed, which is new in each epoch.",
+                        certain=not dataset.iterable,
+                    )
+
+
+class MissingSetEpoch(_DataRule):
+    name = "missing-set-epoch"
+    lesson = "10_data_parallel"
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        for run in _runs(passes):
+            if run[0].distributed and _in_one_order(run):
+                self.report(
+                    run[0].site,
+                    f"This loader's DistributedSampler gave {len(run)} epochs the same order, and "
+                    "this rank the same samples. Call sampler.set_epoch(epoch) before each epoch.",
+                    certain=True,
+                )
+
+
+class ValidationPadded(_DataRule):
+    name = "validation-padded"
+    lesson = "10_data_parallel"
+
+    def judge(self, dataset: Dataset, passes: list[Pass]) -> None:
+        if any(one.trained_on for one in passes):
+            return
+        for one in passes:
+            if one.padding and one.exhausted and self.any_training:
+                self.report(
+                    one.site,
+                    f"This loader's DistributedSampler repeats {counted(one.padding, 'sample')} to "
+                    "even out the ranks, so a metric over all of them counts those twice. Give "
+                    "each rank range(rank, len(dataset), world_size), or drop the repeats.",
+                    certain=False,
+                )

@@ -1,0 +1,83 @@
+"""Memory that is kept from step to step."""
+
+from dataclasses import dataclass
+
+from trainfit.callsite import Line
+from trainfit.loop import events
+from trainfit.loop.events import Held, Site
+from trainfit.loop.rules.base import Rule, counted
+from trainfit.units import MiB, format_bytes
+
+_SMALLEST_BLOCK = 512
+_RISES = 4  # counts in a row
+
+
+class GraphsKept(Rule):
+    name = "graphs-kept"
+    lesson = "03_out_of_memory"
+
+    def on_graphs_kept(self, event: events.GraphsKept) -> None:
+        holder = "A tensor made here" if event.at_holder else "A tensor behind this backward"
+        self.report(
+            event.site,
+            f"{holder} is kept from step to step with its graph: the graphs of {event.steps} steps "
+            "were alive at once, with whatever backward did not free. Store .item() for a number, "
+            "or .detach() for a tensor.",
+            certain=event.useless,
+        )
+
+
+@dataclass
+class _Growth:
+    since: int  # the step at which it began
+    start: Held
+    step: int
+    now: Held
+    rises: int = 0
+
+
+class TensorsKept(Rule):
+    """Predictions for a metric or a replay buffer are kept on purpose, until they do not fit."""
+
+    name = "tensors-kept"
+    lesson = "03_out_of_memory"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: dict[Line, _Growth] = {}
+        self.total = self.last_step = 0
+        self.graphs_kept = False
+
+    def on_graphs_kept(self, event: events.GraphsKept) -> None:
+        self.graphs_kept = True
+
+    def on_tensors_counted(self, event: events.TensorsCounted) -> None:
+        lines = {}
+        for line, held in event.by_line.items():
+            growth = self.lines.get(line)
+            if growth is None or held.tensors < growth.now.tensors:
+                growth = _Growth(event.step, held, event.step, held)
+            elif held.tensors > growth.now.tensors:
+                growth = _Growth(growth.since, growth.start, event.step, held, growth.rises + 1)
+            lines[line] = growth
+        self.lines, self.total = lines, sum(held.size for held in event.by_line.values())
+        self.last_step = event.step
+
+    def on_end(self, event: events.End) -> None:
+        # What a kept graph holds is a symptom, and a buffer that has filled up grows no more.
+        for line, growth in () if self.graphs_kept else self.lines.items():
+            gained = growth.now.size - growth.start.size
+            scalars = growth.now.size <= _SMALLEST_BLOCK * growth.now.tensors
+            if growth.rises < _RISES or 2 * growth.step < self.last_step:
+                continue
+            if gained <= 0 or (scalars and gained < MiB):
+                continue
+            self.report(
+                Site(line),
+                f"Tensors made here pile up: {counted(growth.now.tensors, 'tensor')} holding "
+                f"{format_bytes(growth.now.size)} at step {growth.step:,}, and "
+                f"{format_bytes(gained / (growth.step - growth.since))} more with each step. "
+                "A detached tensor still holds its memory, and a slice holds all of its base. "
+                "Keep a number, a .clone() of the part you need, or a copy on the host.",
+                certain=event.out_of_memory and 4 * gained > self.total,
+            )
