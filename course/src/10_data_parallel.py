@@ -128,6 +128,7 @@ views.lines(
     title="DDP retraces the single process, to within rounding",
     xlabel="update",
     ylabel="distance from one process's weights",
+    logy=True,
 )
 
 # %% [markdown]
@@ -391,7 +392,7 @@ assert torch.allclose(torch.cat(outputs), replica(sequences, lengths), atol=1e-6
 #
 # For two machines the script does not change. Run the command on both, adding `--nnodes 2` and `--node-rank 0` or `1`,
 # with the first machine's address as `--master-addr`. `RANK` then counts over all the processes, and `LOCAL_RANK`
-# within each machine. Ranks trust each other completely, so keep them on a private network.
+# within each machine. Ranks trust whoever connects, and torchrun listens on every interface, so stay behind a firewall.
 #
 # This is how the memory of each rank's own card is read:
 

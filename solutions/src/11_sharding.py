@@ -120,7 +120,7 @@ def split_stages(model, stages):
 # %% [markdown]
 # ## 2. Shard a model under a budget
 #
-# This model is "sharded", and needs more memory than before. Repair `shard_model(model, mesh)`. The model has a
+# This model is "sharded", and it has saved no memory. Repair `shard_model(model, mesh)`. The model has a
 # `stem`, an `nn.ModuleList` of equal `blocks`, and a `head`. Change it in place, with `fully_shard` on the given `mesh`.
 #
 # - The check then builds an optimizer and trains, with different rows on each rank. The weights must move as they do

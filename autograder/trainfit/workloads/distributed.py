@@ -1,11 +1,13 @@
 """Observe an answer inside a rank. `expect.distributed.on_ranks` starts the ranks."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from trainfit.memory.escapes import watch_escapes
 from trainfit.memory.meter import measure
 from trainfit.memory.placement import MixedDevices, on_host, virtual_device
 from trainfit.patching import wrapped
+from trainfit.settings import DEVICE_VARIABLE
 from trainfit.workloads.models import CLASSES
 from trainfit.workloads.runs import ModelState, Run, Suspect
 from trainfit.workloads.seeds import seeded
@@ -58,8 +61,11 @@ class RankJob(ABC):
         return run
 
     def _alone(self, fault: str) -> Run:
-        model = self.model()
-        return observe(partial(self.naive, model, fault), model, label=self.label)
+        # With too few GPUs the ranks use the CPU, and Adam would magnify a GPU's other rounding.
+        kind = "cuda" if ranks.backend(self.size) == "nccl" else "cpu"
+        with mock.patch.dict(os.environ, {DEVICE_VARIABLE: kind}):
+            model = self.model()
+            return observe(partial(self.naive, model, fault), model, label=self.label)
 
 
 def random_rows(count: int, features: int, seed: int) -> Batch:

@@ -128,13 +128,22 @@ def trains_sharded(answer: Answer, job: FullyShard, ratio: float) -> None:
     )
     same_parameters(runs[0], oracle, advice="Sharding must not change the weights or the dtype.")
     for run in runs:
-        gathers = [call.bytes for call in run.notes["collectives"] if call.name == "all_gather"]
-        largest = format_bytes(max(gathers, default=0))
-        advice = (
-            f"Your largest unit is {largest}, and it is gathered whole. What are your units, and "
-            "in which order did you make them?"
+        peak_below(run, ratio, of=oracle, advice=_about_units(run))
+
+
+def _about_units(run: Run) -> str:
+    gathers = [call.bytes for call in run.notes["collectives"] if call.name == "all_gather"]
+    if not gathers:
+        return "Nothing is sharded."
+    if max(gathers) < sum(p.nbytes for p in run.after.parameters.values()) / 8:
+        return (
+            "Your units are small, but they stay whole from forward until backward. That comes "
+            "of reshard_after_forward=False, or of leaving the root out."
         )
-        peak_below(run, ratio, of=oracle, advice=advice if gathers else "Nothing is sharded.")
+    return (
+        f"Your largest unit is {format_bytes(max(gathers))}, and it is gathered whole. "
+        "What are your units, and in which order did you make them?"
+    )
 
 
 def resumes(answer: Answer, job: Resume) -> None:
