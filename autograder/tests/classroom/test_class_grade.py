@@ -171,8 +171,16 @@ def test_a_kernel_killed_from_outside_costs_nothing(grade, solved, tmp_path):
 
 
 def test_a_fault_of_the_grader_is_no_zero_and_stops_nobody_else(classroom, blank, monkeypatch):
-    real = Grader.grade
-    monkeypatch.setattr(Grader, "grade", lambda *a: real(*a) if a[2] != b"odd" else 1 / 0)
+    real, passing_faults = Grader.grade, [SystemError()]
+
+    def faulty(grader, sheet, data):
+        if data == b"odd":
+            raise ZeroDivisionError
+        if passing_faults:
+            raise passing_faults.pop()
+        return real(grader, sheet, data)
+
+    monkeypatch.setattr(Grader, "grade", faulty)
     classroom.hand_in("one", b"odd")
     classroom.hand_in("two", blank)
     assert "one: ZeroDivisionError" in classroom.grade(exit_code=1)

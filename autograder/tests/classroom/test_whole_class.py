@@ -114,9 +114,9 @@ def test_a_whole_class(classroom, solved):
         work = copy.deepcopy(solved)
         work["square"].source += f"  # by {number}"
         data = spoil(work) or work.bytes()
-        roster.append(f"f{number};Fixturé{number};{'=1+1, ' if number == 1 else ''}Test")
+        roster.append(f"f{number};Fixturé{number};{'=A+B, ' if number == 1 else ''}Test")
         if name:
-            slug = f"fixturé{number}{'11' if number == 1 else ''}test"
+            slug = f"fixturé{number}{'ab' if number == 1 else ''}test"
             files[f"{slug}_{'LATE_' * (number == 2)}{1000 + number}_{9000 + number}_{name}"] = data
         expected[f"f{number}"] = outcome
 
@@ -127,7 +127,7 @@ def test_a_whole_class(classroom, solved):
     assert classroom.scores() == expected
 
     rows = {row["student_id"]: row for row in classroom.export()}
-    assert (rows["f1"]["name"], rows["f2"]["late"]) == ("'=1+1, Test Fixturé1", "late")
+    assert (rows["f1"]["name"], rows["f2"]["late"]) == ("'=A+B, Test Fixturé1", "late")
     canvas = {row["ID"]: row["toy"] for row in classroom.export("--format", "canvas")[1:]}
     for student, (score, status) in expected.items():
         if status != "missing":

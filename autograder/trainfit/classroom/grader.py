@@ -28,7 +28,7 @@ PRELOAD = (
     "trainfit.checks.expect",
     "trainfit.workloads",
     "matplotlib.pyplot",
-    "sklearn.datasets",
+    "matplotlib.backends.backend_agg",
 )
 
 # macOS has fork, but its system libraries are not safe across one.
@@ -94,7 +94,10 @@ class Grader:
         try:
             sheet = identify(submission, sheets, name)
         except TrainfitError as error:
-            return ungraded(sheets, Status.WRONG_SHEET, str(error))
+            message = str(error)
+            if len(sheets) == 1:  # so advice about choosing a sheet is of no use
+                message = f"{name} holds no exercise of {sheets[0].name}. Give that notebook."
+            return ungraded(sheets, Status.WRONG_SHEET, message)
         device = self.device()
 
         if self._blank is None or self._blank[0] != sheet:

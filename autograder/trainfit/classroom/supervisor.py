@@ -19,7 +19,11 @@ from typing import Any, NoReturn
 
 from trainfit.classroom.processes import Watch, adopt_orphans
 
-_KERNEL_MODULES = ("ipykernel.kernelapp", "ipykernel.debugger", "trainfit.classroom.in_kernel")
+_KERNEL_MODULES = (
+    *("ipykernel.kernelapp", "ipykernel.debugger", "tornado.platform.asyncio"),
+    *("IPython.core.completerlib", "IPython.core.debugger", "IPython.extensions.storemagic"),
+    "trainfit.classroom.in_kernel",
+)
 
 
 def main(method: str, *modules: str) -> NoReturn:

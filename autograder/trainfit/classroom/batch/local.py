@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from queue import SimpleQueue
@@ -79,9 +80,16 @@ class LocalPool:
         with grader:
             while job := self._waiting.get():
                 try:
-                    self._done.put((job, grader.grade(self._setting.sheet, job.data)))
+                    self._done.put((job, self._grade(grader, job)))
                 except Exception as error:
                     self._done.put((job, error))
+
+    def _grade(self, grader: Grader, job: Job) -> Result:
+        for _ in range(2):
+            # Older Pythons, such as 3.11.7, can raise this when two threads parse code at once.
+            with suppress(SystemError):
+                return grader.grade(self._setting.sheet, job.data)
+        return grader.grade(self._setting.sheet, job.data)
 
 
 def _gpu_names(count: int) -> list[str]:

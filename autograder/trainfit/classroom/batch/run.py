@@ -90,6 +90,7 @@ class Run:
 
     def _is_due(self, submission: Submission) -> bool:
         options = self._options
+        file = submission.digest  # which also chooses the file, before any grader's thread starts
         record = self._records.load(submission.student)
         entry = self._book.entry(submission.student, self._sheet.name)
         if options.force or not (record and entry):
@@ -97,7 +98,7 @@ class Run:
         result, then, now = record.result, record.limits, options.limits
         more_room = now.seconds > then.seconds or now.memory > then.memory
         return (
-            not is_current(record, entry, submission, self._tests)
+            not is_current(record, entry, file, self._tests)
             or (more_room and any(exercise.hit_limit for exercise in result.exercises))
             or (options.device != "auto" and result.device not in (None, options.device))
             # What could not run may run now, unless the instructor has marked it instead.

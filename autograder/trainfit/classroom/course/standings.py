@@ -66,7 +66,7 @@ def standings(
             yield Standing(student, submission, MISSING)
             continue
         record, entry = records.load(student.id), book.entry(student.id, sheet.name)
-        if record and entry and is_current(record, entry, submission, tests):
+        if record and entry and is_current(record, entry, submission.digest, tests):
             yield Standing(
                 student, submission, *_status(record.result, entry), record.result, entry
             )
@@ -75,11 +75,11 @@ def standings(
             yield Standing(student, submission, NOT_GRADED, advice)
 
 
-def is_current(record: Record, entry: Entry, submission: Submission, tests: str) -> bool:
-    """Whether it is the result of this file under these tests, and the gradebook still has it."""
+def is_current(record: Record, entry: Entry, file: str, tests: str) -> bool:
+    """Whether it is the result for these two digests, and the gradebook still has it."""
     scores = auto_scores(record.result)
     agreed = all(mark.auto == scores.get(name) for name, mark in entry.marks.items())
-    return agreed and (record.submission, record.tests) == (submission.digest, tests)
+    return agreed and (record.submission, record.tests) == (file, tests)
 
 
 def sheets_in_use(course: Course) -> list[Sheet]:

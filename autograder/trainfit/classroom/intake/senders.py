@@ -70,9 +70,9 @@ def _canvas(files: list[File], sheet: str) -> dict[str, Sender]:
         for part in file.name.split("/"):
             if match := _CANVAS_ANONYMOUS.fullmatch(part):
                 person = Student(match["name"])
-            elif (match := _CANVAS.fullmatch(part)) and not part.startswith(
-                sheet, match.end(4) + 1
-            ):
+            elif match := _CANVAS.fullmatch(part):
+                if part.startswith(sheet, match.end("user") + 1):
+                    continue  # as in name_123_10_data_parallel, where 10 is no file's number
                 name, user = match["name"], match["user"]
                 if names.setdefault(user, name) != name:
                     return {}  # the number is not a user's, but a year or the like
@@ -113,9 +113,9 @@ def _submitters(entry: dict[str, list[dict[str, str]]]) -> Iterator[Sender]:
 
 def _plain(parts: list[str], sheet: str) -> Sender | None:
     """The first folder, or else the file's name, less the sheet's name and a copy's number."""
-    for part in parts:
+    for number, part in enumerate(parts, 1):
         label = re.sub(r"(\.ipynb.*|\.zip)$", "", part, flags=re.IGNORECASE)
-        if part is parts[-1] and label == part:
+        if number == len(parts) and label == part:
             return None  # a README or the like
         label = re.sub(
             rf"^copy of |\s*\(\d+\)$|[ _.-]*(ex)?(?<![^\W_x]){re.escape(sheet)}(?![^\W_])(-\d$)?",
