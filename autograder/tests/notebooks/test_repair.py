@@ -8,7 +8,7 @@ from trainfit.errors import TrainfitError
 from trainfit.notebooks.reading import parse_notebook
 from trainfit.notebooks.repair import grade_id, is_added, repair
 from trainfit.notebooks.repair_identify import identify
-from trainfit.notebooks.sheets import release_notebook
+from trainfit.notebooks.sheets import release_notebook, source_notebook
 from trainfit.sources import read_sheet
 
 SOURCE = """\
@@ -78,3 +78,7 @@ def test_a_sheet_is_known_without_metadata(sheets):
         assert identify(saved(release_notebook(sheet).cells, bare=True), sheets) is sheet
     with pytest.raises(TrainfitError, match="holds no exercise"):
         identify(saved([new_code_cell("print(1)")]), sheets)
+
+
+def test_the_instructors_copy_needs_no_repair(sheets, release):
+    assert repair(saved(source_notebook(sheets[0]).cells), release).notes == ()

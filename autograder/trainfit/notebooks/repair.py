@@ -5,6 +5,7 @@ the cells that they added.
 """
 
 import copy
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from trainfit.notebooks.repair_names import defined_names, statements
 from trainfit.sources import same_text, text_lines
 
 ADDED = "trainfit_added"  # the metadata key that marks a student's own cell
+# An instructor's copy has these, and is no worse for it.
+_HIDDEN_TESTS = re.compile(r"### BEGIN HIDDEN TESTS.*### END HIDDEN TESTS", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,7 @@ def repair(submission: NotebookNode, release: NotebookNode) -> Repair:
                 notebook.cells[slot].attachments = copy.deepcopy(cell.attachments)
         else:
             anchor = slot
-            if not same_text(cell.source, ours[slot].source):
+            if not same_text(_HIDDEN_TESTS.sub("", cell.source), ours[slot].source):
                 unplaced.append(cell)
                 notes.append(f"{_label(ours, slot)} is read-only but differed. It was restored.")
                 if extra := _new_definitions(cell, defined_names(ours[slot].source)):
