@@ -147,6 +147,22 @@ def test_a_budget_raises_in_the_script_and_the_pile_is_blamed(doctor):
     assert (finding["rule"], finding["severity"], finding["line"]) == ("tensors-kept", "error", 9)
 
 
+def test_a_validation_that_runs_out_of_memory_is_blamed(doctor):
+    source = LOOP + "model.eval()\nkept = [model(torch.ones(256, 4)) for _ in range(99)]"
+    (finding,) = doctor(source, "--budget", "64KiB").report["findings"]
+    assert (finding["rule"], finding["severity"]) == ("graphs-built-in-validation", "error")
+
+
+def test_graphs_that_run_out_of_memory_in_a_few_steps_are_blamed(doctor):
+    source = "kept = []; " + LOOP.replace(
+        "model(torch.randn(64, 4)).sum().backward()",
+        "kept.append(model(torch.ones(4096, 4)).sum()); kept[-1].backward(retain_graph=True)",
+    )
+    report = doctor(source, "--budget", "340KiB").report
+    assert (report["updates"], report["ending"]) == (4, "OutOfMemoryError")
+    assert [(f["rule"], f["severity"]) for f in report["findings"]] == [("graphs-kept", "error")]
+
+
 def test_each_rank_writes_its_own_file(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     assert doctor(LOOP).report is None
@@ -168,6 +184,7 @@ def test_bad_options_are_refused_before_the_run(doctor, options, says):
 
 
 SPAWNING = """\
+import os; os.environ["OMP_NUM_THREADS"] = "1"
 import atexit, pickle, numpy, torch
 
 class Jittered(torch.utils.data.Dataset):
@@ -181,13 +198,14 @@ if __name__ == "__main__":
         Jittered(), 2, num_workers=2, multiprocessing_context="spawn"
     )
     batches = list(loader)
-    print(torch.equal(batches[0], batches[1]), loader.worker_init_fn)
+    print(torch.equal(batches[0], batches[1]), loader.worker_init_fn, torch.get_num_threads())
 """
 
 
-def test_spawned_workers_and_exit_handlers_in_a_real_process(tmp_path):
+def test_spawned_workers_settings_and_exit_handlers_in_a_real_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
     (tmp_path / "train.py").write_text(SPAWNING, encoding="utf-8")
     command = [sys.executable, "-m", "trainfit", "doctor", str(tmp_path / "train.py")]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
-    assert (result.returncode, result.stdout) == (1, "True None\nJittered\n"), result.stderr
-    assert "train.py:6: error: workers-repeat-random-draws" in result.stderr
+    assert (result.returncode, result.stdout) == (1, "True None 1\nJittered\n"), result.stderr
+    assert "train.py:7: error: workers-repeat-random-draws" in result.stderr

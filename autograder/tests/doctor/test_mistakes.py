@@ -148,6 +148,17 @@ def batch_norm_recalibrated():
 
 
 @script
+def bias_before_batch_norm_and_a_fused_step():
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+    optimizer, scaler = SGD(model.parameters(), 0.01, fused=True), torch.amp.GradScaler("cpu")
+    for x, y in batches(4):
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(x), y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@script
 def scripted_and_traced():
     model, optimizer = setup(nn.Dropout())
     for runnable in (torch.jit.script(model), torch.fx.symbolic_trace(model)):
@@ -185,7 +196,108 @@ def folds_share_a_model():
             model(X)
 
 
+class EveryOtherCall(SGD):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            super().step()
+            self.zero_grad()
+
+
+@script
+def optimizer_that_accumulates():
+    model = mlp()
+    optimizer = EveryOtherCall(model.parameters(), lr=0.1)
+    for x, y in batches():
+        (F.cross_entropy(model(x), y) / 2).backward()
+        optimizer.step()
+
+
+@script
+def dropout_on_in_one_validation_batch():
+    model, optimizer = setup(nn.Dropout())
+    for _ in range(2):
+        for x, y in batches(3):
+            update(optimizer, F.cross_entropy(model(x), y))
+        with torch.no_grad():
+            model(X).sum()  # !validation-in-train-mode
+
+
+@script
+def second_stage_in_eval_mode():
+    model, optimizer = setup(nn.BatchNorm1d(8))
+    update(optimizer, F.cross_entropy(model(X), Y))
+    with torch.no_grad():
+        model.eval()(X)
+    update(optimizer, F.cross_entropy(model(X), Y))  # ?training-in-eval-mode
+
+
+@script
+def graph_built_after_each_epoch():
+    model, optimizer = setup()
+    for _ in range(3):
+        for x, y in batches(3):
+            update(optimizer, F.cross_entropy(model.train()(x), y))
+        model.eval()(X).sum()  # !graphs-built-in-validation
+
+
+@script
+def gradients_of_a_trained_model():
+    model = epochs(batches(2)).eval()
+    for x, _ in batches(3):
+        model(x.clone().requires_grad_())
+        out = model(x).sum(0)
+        vjp = functools.partial(torch.autograd.grad, out, model[0].weight, retain_graph=True)
+        torch.vmap(vjp)(torch.eye(3))
+
+
+@script
+def cosine_in_epochs_with_no_loader():
+    count = 3
+    model, optimizer = setup()
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=count)
+    for _ in range(count):
+        for x, y in batches(5):
+            update(optimizer, F.cross_entropy(model(x), y))
+            scheduler.step()  # !scheduler-too-fast
+
+
+@script
+def early_stop_after_as_many_updates_as_epochs():
+    model, optimizer = setup()
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=15)
+    for epoch in range(15):
+        for x, y in batches(5):
+            update(optimizer, F.cross_entropy(model(x), y))
+        scheduler.step()  # ?scheduler-too-slow
+        if epoch == 2:
+            break
+
+
 # Accumulation
+
+
+@script
+def half_the_batches_dropped_by_their_norm():
+    model, optimizer = setup()
+    for i, (x, y) in enumerate(batches()):
+        optimizer.zero_grad()  # ?micro-batches-discarded
+        F.cross_entropy(model(x), y).backward()
+        if clip_grad_norm_(model.parameters(), 1.0) and i % 2:
+            optimizer.step()
+
+
+@script
+def cleared_with_every_batch():
+    model, optimizer = setup()
+    for i, (x, y) in enumerate(batches(), 1):
+        optimizer.zero_grad()  # !micro-batches-discarded
+        (F.cross_entropy(model(x), y) / 4).backward()
+        if i % 4 == 0 or i == 10:
+            clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
 
 
 @script
@@ -436,6 +548,18 @@ def checkpoints_that_replay():
 
 
 @script
+def nested_checkpoints():
+    model, optimizer = setup(nn.Dropout())
+    for outer, inner in ((False, False), (True, False), (True, True)):
+
+        def block(x, inner=inner):
+            return checkpoint(model[1:], model[0](x), use_reentrant=inner).sin()
+
+        logits = checkpoint(block, X.clone().requires_grad_(), use_reentrant=outer)
+        update(optimizer, F.cross_entropy(logits, Y))
+
+
+@script
 def late_bound_layer():
     layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
     x = X
@@ -479,6 +603,14 @@ def a_few_losses_and_cycles():
         numbers.append(loss.detach())
         cycle = [loss]
         cycle.append(cycle)
+
+
+@script
+def each_model_keeps_its_last_output():
+    models = [setup() for _ in range(8)]
+    for model, optimizer in models * 2:
+        model.output = model(X[:8])
+        update(optimizer, F.cross_entropy(model.output, Y[:8]))
 
 
 @script

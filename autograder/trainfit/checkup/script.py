@@ -1,5 +1,6 @@
 """Run a script in this process as `python SCRIPT ARGS` would."""
 
+import ast
 import builtins
 import os
 import sys
@@ -13,6 +14,40 @@ import trainfit
 
 _OWN_CODE = os.path.join(os.path.dirname(trainfit.__file__), "")
 _INTERRUPTED = 130
+
+
+def apply_early_settings(script: str) -> None:
+    """Set now what the script puts in `os.environ` above its first import of a library.
+
+    Torch reads variables such as OMP_NUM_THREADS on import, and the doctor imports it first.
+    """
+    try:
+        statements = ast.parse(Path(script).read_bytes()).body
+    except (SyntaxError, ValueError):
+        return  # running it will say so
+    for statement in statements:
+        match statement:
+            case ast.Import(names=modules):
+                if any(_is_library(module.name) for module in modules):
+                    return
+            case ast.ImportFrom(module=name) if _is_library(name or ""):
+                return
+            case ast.Assign(
+                [ast.Subscript(ast.Attribute(attr="environ"), ast.Constant(str(key)))],
+                ast.Constant(str(value)),
+            ):
+                os.environ[key] = value
+            case ast.Expr(
+                ast.Call(
+                    ast.Attribute(ast.Attribute(attr="environ"), "setdefault"),
+                    [ast.Constant(str(key)), ast.Constant(str(value))],
+                )
+            ):
+                os.environ.setdefault(key, value)
+
+
+def _is_library(module: str) -> bool:
+    return module.partition(".")[0] not in sys.stdlib_module_names
 
 
 def run_script(script: str, arguments: Sequence[str], watched: AbstractContextManager[None]) -> int:
@@ -45,7 +80,7 @@ def run_script(script: str, arguments: Sequence[str], watched: AbstractContextMa
 
 
 def _as_without_doctor(first: TracebackType | None, path: str) -> TracebackType | None:
-    entries = []
+    entries: list[TracebackType] = []
     while first is not None:
         file = first.tb_frame.f_code.co_filename
         if (entries or file == path) and not file.startswith(_OWN_CODE):

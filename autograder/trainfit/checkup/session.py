@@ -49,6 +49,13 @@ def doctor(
             _show(report)
 
 
+def new_meter(budget: int | None, device: str, cuda_rules: bool) -> Meter:
+    """As `measure`, but it leaves CUDA unstarted: a script may yet choose its GPUs, or fork."""
+    if device != "cpu" and torch.cuda.device_count():
+        return Meter(budget, torch.device("cuda"), flops=False, cuda_rules=cuda_rules)
+    return measure(budget, device=device, cuda_rules=cuda_rules)
+
+
 @contextmanager
 def examining(report: Report, meter: Meter, steps: int | None) -> Iterator[None]:
     """Fill `report` from what the block does."""

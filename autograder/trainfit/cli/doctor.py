@@ -8,8 +8,9 @@ from pathlib import Path
 
 import click
 
-from trainfit.cli._options import device_option
+from trainfit.checkup.script import apply_early_settings, run_script
 from trainfit.errors import TrainfitError
+from trainfit.settings import DEVICE_CHOICES, DEVICE_VARIABLE
 from trainfit.units import parse_bytes
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type=Path)
@@ -28,7 +29,14 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, resolve_path=True, path_type
     is_flag=True,
     help="On a CPU, allocate as CUDA would. Results may then differ from a plain run's.",
 )
-@device_option
+@click.option(
+    "--device",
+    type=click.Choice(DEVICE_CHOICES, case_sensitive=False),
+    default="auto",
+    envvar=DEVICE_VARIABLE,
+    show_default=True,
+    help="Whose tensors to count. auto takes the GPU if there is one.",
+)
 @click.argument("script", type=click.Path(exists=True, dir_okay=False))
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
 def command(
@@ -53,13 +61,13 @@ def command(
     for file in filter(None, (json_file, html_file)):
         _check_output(file, script)
 
-    from trainfit.checkup import Report
-    from trainfit.checkup.script import run_script
-    from trainfit.checkup.session import examining
-    from trainfit.memory.meter import measure
+    apply_early_settings(script)
+
+    from trainfit.checkup.report import Report
+    from trainfit.checkup.session import examining, new_meter
 
     report, process, errors = Report(), os.getpid(), sys.stderr
-    meter = measure(budget, device=device, cuda_rules=cuda_rules)
+    meter = new_meter(budget, device, cuda_rules)
     status = run_script(script, arguments, examining(report, meter, steps))
     if os.getpid() != process:  # the script forked, and this is its child
         sys.exit(status)

@@ -26,7 +26,7 @@ _NO_NUMBER = 2**63  # a leaf's node has a number above this
 
 # Autograd numbers its nodes as it makes them, so a forward owns a range of numbers.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 any_autocast = torch._C._is_any_autocast_enabled
 without_function_modes = torch._C.DisableTorchFunction
 leaves = _pytree.tree_leaves

@@ -1,5 +1,6 @@
 """Compare each checkpointed region's recomputation with its first run."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -22,7 +23,7 @@ _CALLS_COMPARED = 48  # from each line. After those, one in this many
 class _Run:
     before: dict[str, bytes]
     after: dict[str, bytes] = field(default_factory=dict)
-    layers: list[int] = field(default_factory=list)  # those with parameters, by id
+    layers: set[int] = field(default_factory=set)  # those with parameters, by id
     trainable: set[events.Parameter | None] = field(default_factory=set)
 
     def drew(self, name: str) -> bool:
@@ -49,9 +50,8 @@ class Checkpoints:
     def visit(self, module: nn.Module) -> None:
         """Call with each module that runs while `running` is not empty."""
         tensors = [tensor for tensor in _torch.own_parameters(module) if tensor is not None]
-        if tensors:
-            run = self.running[-1]
-            run.layers.append(id(module))
+        for run in self.running if tensors else ():
+            run.layers.add(id(module))
             run.trainable.update(self._ledger.add(t) for t in tensors if t.requires_grad)
 
     def _region(self, function: Any) -> _Region | None:
@@ -74,7 +74,7 @@ class Checkpoints:
     def _non_reentrant(
         self, original: Original, function: Any, /, *args: Any, **kwargs: Any
     ) -> Iterator[None]:
-        """The caller runs `function` at this generator's one yield; `original` keeps it for later."""
+        """The caller runs `function` at this generator's yield; `original` keeps it for later."""
         region = self._watch.look(self._region, function) if torch.is_grad_enabled() else None
         if region is None:
             yield from original(function, *args, **kwargs)
@@ -89,6 +89,7 @@ class Checkpoints:
     @contextmanager
     def _run(self, region: _Region) -> Iterator[None]:
         run = _Run(self._watch.look(generators.states, region.generators) or {})
+        region.first = region.first or run
         self.running.append(run)
         try:
             yield
@@ -99,8 +100,8 @@ class Checkpoints:
     def _finish(self, region: _Region, run: _Run) -> None:
         run.after = generators.states(region.generators)
         first = region.first
-        if first is None:
-            region.first = run
+        # A block that takes gradients itself is recomputed before its first run is over.
+        if first is None or first is run or not first.after:
             return
         # A block that seeds itself starts from another state, and still ends in the same one.
         redrawn = tuple(
@@ -109,5 +110,5 @@ class Checkpoints:
             if first.drew(name) and run.drew(name)
             if first.before[name] != run.before[name] and first.after[name] != state
         )
-        other_layers = run.layers != first.layers[: len(run.layers)]
-        self._watch.emit(events.Recomputed(region.site, redrawn, other_layers))
+        other_layers, threads = not run.layers <= first.layers, threading.active_count() > 1
+        self._watch.emit(events.Recomputed(region.site, redrawn, other_layers, threads))

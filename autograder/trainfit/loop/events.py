@@ -27,6 +27,7 @@ class Parameter:
     in_model: bool = False  # part of a model that ran, and not since replaced there
     held: bool = False  # by an optimizer that has stepped
     received: bool = False  # has had a gradient
+    largest_gradient: float = 0.0  # by norm
     moved: bool = False  # its values have changed since its first gradient
 
 
@@ -53,6 +54,7 @@ class Scheduler:
     name: str
     optimizer: Optimizer
     horizon: int | None  # the number of its own steps that it was sized for, if it says
+    made_at: Site | None
 
 
 @dataclass(eq=False, slots=True)
@@ -233,6 +235,7 @@ class CutOff(Event):
 class Recomputed(Event):
     redrawn: tuple[str, ...]  # generators that gave other numbers than in the first run
     other_layers: bool
+    threads: bool  # others were running
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ import torch
 
 from trainfit.callsite import is_user_file
 
+NUMPY, PYTHON = "NumPy's generator", "Python's generator"
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _MOST_OBJECTS = 1000
 _LONGEST_CONTAINER = 64  # a longer one holds data
@@ -24,8 +25,8 @@ def shared() -> dict[str, Any]:
     """The generators that libraries draw from when they are given none."""
     found = {
         "torch's generator": torch.default_generator,
-        "NumPy's generator": np.random,
-        "Python's generator": random,
+        NUMPY: np.random,
+        PYTHON: random,
     }
     if torch.cuda.is_initialized():
         found["torch's CUDA generator"] = torch.cuda.default_generators[torch.cuda.current_device()]
@@ -36,12 +37,13 @@ def held(**roots: object) -> dict[str, Any]:
     """Generators in attributes, closures and the user's globals, named by the way to them."""
     found = {}
     queue = deque(roots.items())
-    seen = {id(torch.default_generator): roots}
+    # The objects are kept, so that no id is used twice.
+    seen: dict[int, object] = {id(one): one for one in shared().values()}
     while queue and len(seen) < _MOST_OBJECTS:
         name, thing = queue.popleft()
         if id(thing) in seen:
             continue
-        seen[id(thing)] = thing  # type: ignore[assignment]
+        seen[id(thing)] = thing
         if not issubclass(type(thing), _KINDS):
             queue.extend(part for part in _parts(name, thing) if _may_hold(part[1]))
         elif type(thing) is not random.SystemRandom:

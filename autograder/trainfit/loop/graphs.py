@@ -15,6 +15,7 @@ from trainfit.loop.ledger import Ledger
 from trainfit.loop.watch import Watch
 
 _SUSPICIOUS_STEPS = 6  # the first, the best and the last few losses may be kept for a reason
+_TOO_MANY_TO_FIT = 4  # steps, once memory has run out
 _PERIOD, _MARKED_PER_PERIOD = 64, 8  # after the first period, only some steps are marked
 
 
@@ -32,6 +33,7 @@ class _Mark:
 
     site: events.Site
     update: int
+    owner: events.Parameter | None = None  # tells models apart: each may keep its last graph
     reused: bool = False  # by the backward of a later step
 
 
@@ -65,6 +67,11 @@ class Graphs:
     def _mark(self, node: Any, site: events.Site) -> _Mark:
         return node.metadata.setdefault(id(self), _Mark(site, self._updates))
 
+    def after_backward(self, received: events.Parameters) -> None:
+        for mark in self._marks.values():
+            if mark.update == self._updates and mark.owner is None:
+                mark.owner = min(received, key=id, default=None)
+
     def stepped(self, parameters: events.Parameters) -> None:
         self._first_node = _torch.next_node_number()
         self._stepped_in_autocast = parameters if _torch.in_autocast() else frozenset()
@@ -72,21 +79,26 @@ class Graphs:
     def updated(self, site: events.Site) -> None:
         self._updates += 1
         if self._suspicious and self._steps_alive() >= self._suspicious:
-            self._confirm()
+            self._confirm(_SUSPICIOUS_STEPS)
         if self._memory is not None and self._updates >= self._next_count:
             self._next_count = self._updates + 1 + self._updates // 4
             self._count_tensors(self._memory, site)
 
-    def _steps_alive(self) -> int:
-        return len({mark.update for mark in self._marks.values()})
+    def out_of_memory(self) -> None:
+        if self._suspicious and self._steps_alive() >= _TOO_MANY_TO_FIT:
+            self._confirm(_TOO_MANY_TO_FIT)
 
-    def _confirm(self) -> None:
+    def _steps_alive(self) -> int:
+        steps = {(mark.owner, mark.update) for mark in self._marks.values() if mark.owner}
+        return max(Counter(owner for owner, _ in steps).values(), default=0)
+
+    def _confirm(self, enough: int) -> None:
         """Cycles are no leak. Where the collector was turned off, though, it stays off."""
         collected = gc.isenabled()
         if collected:
             gc.collect()
         steps = self._steps_alive()
-        if steps < _SUSPICIOUS_STEPS:
+        if steps < enough:
             self._suspicious = 2 * (self._suspicious or 0)
             return
         self._suspicious = None

@@ -121,6 +121,8 @@ class Ledger:
                 changes.append(Change(entry.parameter, entry.norm, now[2], True))
                 entry.identity, entry.version, entry.norm = now
                 entry.parameter.received = True
+                if entry.parameter.largest_gradient < norm < math.inf:
+                    entry.parameter.largest_gradient = norm
         return changes
 
     def live(self, among: Parameters) -> Parameters:

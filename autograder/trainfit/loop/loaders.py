@@ -80,7 +80,7 @@ class Loaders:
 
     def _started(self, loader: DataLoader[Any], iterator: Any, reading: _Reading) -> None:
         current = reading.current
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
         if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
             current.distributed = True
             current.padding = max(0, sampler.total_size - len(sampler.dataset))

@@ -156,7 +156,7 @@ class Models:
             layers_evaluating=frozenset(call.evaluating),
             grad_enabled=call.grad_enabled,
             inputs=hash(sums) if any(sums) else None,
-            inputs_need_grad=any(tensor.requires_grad and tensor.is_leaf for tensor in tensors),
+            inputs_need_grad=any(tensor.requires_grad for tensor in tensors),
             sliced_from=None if whole is None else self._whole_number(whole),
             output_ignored=suspect and _result_is_ignored(),
             half=call.half,

@@ -20,7 +20,7 @@ from trainfit.loop import _torch, events, schedulers
 from trainfit.loop.checkpoints import Checkpoints
 from trainfit.loop.graphs import Graphs, Memory
 from trainfit.loop.identity import IdentityMap
-from trainfit.loop.ledger import Change, Ledger
+from trainfit.loop.ledger import Change, Ledger, checksum
 from trainfit.loop.loaders import Loaders
 from trainfit.loop.losses import read_loss
 from trainfit.loop.models import Call, Models
@@ -33,7 +33,7 @@ _MOST_TAKING_TURNS = 8
 
 
 class StepLimit(BaseException):
-    """Stops a loop that has made its updates. No `except Exception` of the loop's own catches it."""
+    """Stops a loop that has made its updates. The loop's own `except Exception` lets it by."""
 
 
 def _steps_running() -> int:
@@ -66,6 +66,8 @@ class Recorder:
         self._snapshots = Snapshots(watch)
         self._optimizers: IdentityMap[events.Optimizer] = IdentityMap()
         self._schedulers: IdentityMap[events.Scheduler] = IdentityMap()
+        self._made_at: IdentityMap[events.Site] = IdentityMap()
+        self._weights_before: IdentityMap[list[int | None]] = IdentityMap()
         self._call: Call | None = None
         self._stepping: list[int] = []
         self._zero_grad_site: events.Site | None = None
@@ -96,10 +98,10 @@ class Recorder:
         when = self._watch.when_on
         yield _torch.around_module_calls(self._module_call)
         yield _torch.around_compiled_calls(self._compiled_call)
-        yield _torch.around_backward(when(self._backward))
+        yield _torch.around_backward(self._backward)
         yield _torch.around_clipping(when(partial(self._clip, True)), by_norm=True)
         yield _torch.around_clipping(when(partial(self._clip, False)), by_norm=False)
-        yield _torch.around_scheduler_start(when(self._watch.unwatched))
+        yield _torch.around_scheduler_start(when(self._scheduler_start))
         for kind in dict.fromkeys(schedulers.classes_with_own_step()):
             yield wrapped(kind, "step", when(self._scheduler_step))
         yield wrapped(Optimizer, "zero_grad", when(self._zero_grad))
@@ -114,7 +116,7 @@ class Recorder:
     @contextmanager
     def _compiled_call(self) -> Iterator[None]:
         """Step aside, or the compiler would trace the recorder too, and make other kernels."""
-        if not self._watch.is_on():
+        if not (self._watch.is_on() or self._watch.paused):
             yield
             return
         self._watch.tell(events.CompiledCall(here()))
@@ -205,13 +207,17 @@ class Recorder:
 
     def _backward(self, original: Original, roots: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = self._watch
+        if not watch.is_on():
+            if watch.is_on(transformed=True):  # a vectorised backward uses its graph too
+                watch.look(self._models.differentiated, roots)
+            return original(roots, *args, **kwargs)
         if not kwargs.get("accumulate_grad"):
             watch.look(self._models.differentiated, roots)
             return watch.unwatched(original, roots, *args, **kwargs)
         site = here()
         watch.look(self._catch_up, site)
-        self._stop_at_limit()
         describe = watch.look(self._before_backward, site, roots, args[0])
+        self._stop_at_limit()
         self._stepped_unwatched = False
         try:
             result = watch.unwatched(original, roots, *args, **kwargs)
@@ -239,6 +245,7 @@ class Recorder:
         received = frozenset(change.parameter for change in changes if change.present)
         finite = all(math.isfinite(change.after) for change in changes)
         self._emit(describe(site, received, finite=finite, in_closure=_steps_running() > 0))
+        self._graphs.after_backward(received)
         self._last_gradients = received
         if self._by_hand and self._stepped_unwatched:
             self._updated(self._by_hand, received, site)
@@ -295,6 +302,13 @@ class Recorder:
         self._catch_up(here())
         self._ledger.look_at_weights()
         self._precision.before_step(tensors, steps)
+        if not self._optimizer(optimizer).stock and id(optimizer) not in self._stepping[:-1]:
+            self._weights_before.put(optimizer, [checksum(tensor) for tensor in tensors])
+
+    def _only_counted(self, optimizer: Optimizer, tensors: list[torch.Tensor]) -> bool:
+        """An optimizer of the user's may accumulate, and move the weights on every nth call."""
+        before = self._weights_before.pop(optimizer) or [None]
+        return None not in before and before == [checksum(tensor) for tensor in tensors]
 
     def _state(self, tensor: torch.Tensor) -> tuple[events.Parameter | None, int]:
         return self._ledger.find(tensor), _torch.version(tensor)
@@ -323,8 +337,11 @@ class Recorder:
             inherited=self._inherited,
             rounding=self._precision.after_step(tensors),
         )
-        # Torch's own optimizers never go through `.data`, so the versions show what they did.
-        changes = self._ledger.look() if not handle.stock or self._ledger.touched() else []
+        if step.rate and step.live and self._only_counted(optimizer, tensors):
+            return
+        # The versions show what torch's own optimizers did to the gradients, unless fused.
+        plain = handle.stock and not optimizer.defaults.get("fused")
+        changes = [] if plain and not self._ledger.touched() else self._ledger.look()
         self._ledger.look_at_weights()
         self._left_as = self._state(tensors[0]) if tensors else None
         for unused in self._models.outdated(held):
@@ -333,6 +350,10 @@ class Recorder:
         self._tell_cleared(site, changes)
         if not outer:
             self._updated(handle, held, site)
+
+    def _scheduler_start(self, original: Original, scheduler: Any) -> Any:
+        self._made_at.put(scheduler, here())
+        return self._watch.unwatched(original, scheduler)
 
     def _scheduler_step(
         self, original: Original, scheduler: Any, /, *args: Any, **kwargs: Any
@@ -349,7 +370,12 @@ class Recorder:
         name = type(scheduler).__name__
         handle = self._schedulers.get(scheduler) or self._schedulers.put(
             scheduler,
-            events.Scheduler(name, self._optimizer(optimizer), schedulers.horizon(scheduler)),
+            events.Scheduler(
+                name,
+                self._optimizer(optimizer),
+                schedulers.horizon(scheduler),
+                self._made_at.get(scheduler),
+            ),
         )
         position = getattr(scheduler, "last_epoch", 0)
         stepped = _torch.has_stepped(optimizer)
@@ -371,8 +397,11 @@ class Recorder:
         if ending in (None, StepLimit):
             self._catch_up(site)
             self._ledger.look_at_weights(last=True)
-        if ending is None:
-            for unused in self._models.outdated(None):
-                self._emit(unused)
         full = ending is not None and issubclass(ending, torch.OutOfMemoryError)
+        if full:
+            self._graphs.out_of_memory()
+        for unused in self._models.outdated(None):
+            # Training that was cut short may have had a use for its last graphs.
+            if ending is None or ((full or ending is StepLimit) and not unused.forward.training):
+                self._emit(unused)
         self._emit(events.End(site, completed=ending is None, out_of_memory=full))

@@ -4,6 +4,7 @@ import ast
 import linecache
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 
 from trainfit.callsite import Line
 from trainfit.loop.events import Site
@@ -55,6 +56,20 @@ def runs_to_its_end(site: Site) -> bool:
         or (isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("exit", "quit")))
         for node in ast.walk(loop)
     )
+
+
+def sized_in_epochs(made_at: Site, stepped_at: Site) -> bool:
+    """Whether a scheduler's size is written just as the `range` of a loop round its own loop."""
+    loops = [node for _, node in _blocks(stepped_at) if isinstance(node, _LOOPS)]
+    ranges = {ast.unparse(loop.iter) for loop in loops[1:] if isinstance(loop, ast.For)}
+    for _, statement in islice(_blocks(made_at), 1):
+        for call in ast.walk(statement):
+            if isinstance(call, ast.Call):
+                named = [k.value for k in call.keywords if k.arg in ("T_max", "total_iters")]
+                for size in map(ast.unparse, [*call.args[1:2], *named]):
+                    if ranges & {f"range({size})", f"range(1, {size} + 1)"}:
+                        return True
+    return False
 
 
 def where_turned_off(site: Site, keyword: str) -> Site:

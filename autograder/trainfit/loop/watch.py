@@ -32,7 +32,7 @@ class Watch:
     def __init__(self, emit: Callable[[events.Event], None]) -> None:
         self.emit = emit
         self.failure: str | None = None  # the traceback that ended the watching early
-        self._paused = False
+        self.paused = False
         self._owner: tuple[int, int] | None = None
 
     def start(self) -> None:
@@ -42,12 +42,12 @@ class Watch:
     def stop(self) -> None:
         self._owner = None
 
-    def is_on(self) -> bool:
+    def is_on(self, *, transformed: bool = False) -> bool:
         return (
             not torch.compiler.is_compiling()
-            and not self._paused
+            and not self.paused
             and self._owner == (os.getpid(), threading.get_ident())
-            and not _torch.is_transformed()
+            and _torch.is_transformed() == transformed
         )
 
     def when_on(self, around: Original) -> Original:
@@ -65,11 +65,11 @@ class Watch:
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        self._paused = True
+        before, self.paused = self.paused, True
         try:
             yield
         finally:
-            self._paused = False
+            self.paused = before
 
     def look(self, observe: Callable[[*_Arguments], _Result], *args: *_Arguments) -> _Result | None:
         """Run the recorder's own code unseen. A fault in it ends the watching, not the training."""

@@ -68,7 +68,9 @@ class Probe:
         )
         own = [code for code in ran if is_user_file(code.co_filename)]
         return tuple(
-            Draw(name, before.get(name), after, reseeds, self._line(name, own))
+            Draw(
+                name, before.get(name), after, reseeds or name not in before, self._line(name, own)
+            )
             for name, after in self._states().items()
             if after != before.get(name)
         )[:_MOST_DRAWS]

@@ -1,7 +1,7 @@
 """Mistakes in adding up one gradient from several micro-batches."""
 
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -28,6 +28,7 @@ class Window:
     spoiled: bool = False  # by an overflow or an exception: there is a reason to drop it
     rewritten: bool = False  # by hand, other than by a common factor
     rescaled: bool = False
+    clipped: bool = False
     reweighted: bool = False  # edited between its pieces
     first: events.Backward | None = None
     last: events.Backward | None = None
@@ -46,6 +47,11 @@ class Window:
             _sliced_from(piece) is not None and _sliced_from(piece) == _sliced_from(first)
         )
         self.several_tasks |= piece.received != first.received or not datasets <= first_datasets
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether its backward may have been made for the gradient of the input."""
+        return self.last is not None and any(x.inputs_need_grad for x in self.last.forwards[:1])
 
     def equally_weighted_means(self) -> list[Mean]:
         """Its losses, if all are means that were multiplied by the same number."""
@@ -82,6 +88,10 @@ class _WindowRule(Rule):
                 window.rewritten |= event.factor is None
                 window.rescaled |= event.factor is not None
 
+    def on_clip(self, event: events.Clip) -> None:
+        for window in self.open.values():
+            window.clipped |= not window.parameters.isdisjoint(event.parameters)
+
     def on_interrupted(self, event: events.Interrupted) -> None:
         for window in self.open.values():
             window.spoiled = True
@@ -116,11 +126,11 @@ class _WindowRule(Rule):
 @dataclass
 class _Losses:
     run: int = 0  # pieces cleared since the last step
-    longest: int = 0
+    runs: Counter[int] = field(default_factory=Counter)  # how many steps followed each such run
     where: Site | None = None
     steps: int = 0
-    steps_after_loss: int = 0
     by_hand: bool = False
+    clipped: bool = False  # a lost piece was, perhaps to judge it by its norm
     inputs: int | None = None  # of the last piece cleared
 
 
@@ -137,10 +147,10 @@ class MicroBatchesDiscarded(_WindowRule):
         self.losses: Recent[Site, _Losses] = Recent(_Losses)
 
     def cleared(self, site: Site, window: Window, event: events.Cleared) -> None:
-        probe = window.last and any(x.inputs_need_grad for x in window.last.forwards)
-        if window.pieces == 1 and not window.spoiled and not probe:
+        if window.pieces == 1 and not window.spoiled and not window.is_probe:
             losses = self.losses[site]
             losses.inputs = _inputs(window.last)
+            losses.clipped |= window.clipped
             losses.run += 1
             losses.where = event.site
 
@@ -150,8 +160,7 @@ class MicroBatchesDiscarded(_WindowRule):
         losses.by_hand |= window.rewritten
         again = losses.inputs is not None and losses.inputs == _inputs(window.last)
         if losses.run and window.pieces == 1 and not again:
-            losses.steps_after_loss += 1
-            losses.longest = max(losses.longest, losses.run)
+            losses.runs[losses.run] += 1
         losses.run = 0
 
     def left(self, site: Site, window: Window) -> None:
@@ -163,9 +172,11 @@ class MicroBatchesDiscarded(_WindowRule):
     def on_end(self, event: events.End) -> None:
         super().on_end(event)
         for losses in self.losses.values():
-            # A loop that skips a bad batch now and then loses some, but not before most steps.
-            if losses.where and 2 * losses.steps_after_loss > losses.steps and not losses.by_hand:
-                self.tell(losses.where, losses.longest, certain=losses.steps_after_loss > 1)
+            # A loop that skips bad batches loses some, but not the same number before each step.
+            if losses.where and 2 * losses.runs.total() > losses.steps and not losses.by_hand:
+                run, steps = max(losses.runs.items(), key=lambda item: item[::-1])
+                regular = steps > 1 and 2 * steps >= losses.steps and len(losses.runs) < 4
+                self.tell(losses.where, run, certain=regular and not losses.clipped)
 
     def tell(self, site: Site, lost: int, *, certain: bool) -> None:
         self.report(
@@ -231,7 +242,7 @@ class MeansNotDivided(_WindowRule):
     def stepped(self, site: Site, window: Window) -> None:
         means = window.equally_weighted_means()
         undivided = len(means) > 1 and math.isclose(means[0].weight, 1, rel_tol=1e-4)
-        if undivided and not window.rescaled:
+        if undivided and not window.rescaled and not window.is_probe:
             self.report(
                 site,
                 f"The mean losses of {window.pieces} micro-batches are added up undivided, so the "

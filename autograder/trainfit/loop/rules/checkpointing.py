@@ -3,6 +3,7 @@
 from trainfit.callsite import Line
 from trainfit.loop import events, source
 from trainfit.loop.events import Parameter, Site
+from trainfit.loop.generators import NUMPY, PYTHON
 from trainfit.loop.rules.base import Recent, Rule, listed, named
 
 
@@ -54,7 +55,8 @@ class RecomputedWithOtherNumbers(Rule):
                 else "A checkpoint restores only torch's own generators: draw from those, or "
                 "draw outside it and pass the numbers in."
             ),
-            certain=True,
+            # Another thread may be what draws from a generator that all of them share.
+            certain=not (event.threads and {*event.redrawn} <= {NUMPY, PYTHON}),
         )
 
 

@@ -112,12 +112,13 @@ class GradientsClearedBeforeStep(Rule):
             self.wiped = None
 
     def on_end(self, event: events.End) -> None:
-        for steps in self.optimizers.values():
+        for optimizer, steps in self.optimizers.items():
             if steps.site and steps.wiped > steps.useful:
                 self.report(
                     steps.site,
                     "The gradients were cleared after backward and before the optimizer used "
                     f"them, so {counted(steps.wiped, 'step')} had nothing to apply. Keep the "
                     "order backward, step, and clear either before the first or after the second.",
-                    certain=not steps.useful,
+                    # An optimizer of the user's may keep its gradients somewhere else.
+                    certain=optimizer.stock and not steps.useful,
                 )

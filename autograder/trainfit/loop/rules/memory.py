@@ -47,13 +47,19 @@ class TensorsKept(Rule):
         self.lines: dict[Line, _Growth] = {}
         self.total = self.last_step = 0
         self.graphs_kept = False
+        self.with_history: Line | None = None  # the step of an optimizer whose state grows
 
     def on_graphs_kept(self, event: events.GraphsKept) -> None:
         self.graphs_kept = True
 
+    def on_step(self, event: events.Step) -> None:
+        self.with_history = event.site.line if event.optimizer.name == "LBFGS" else None
+
     def on_tensors_counted(self, event: events.TensorsCounted) -> None:
         lines = {}
         for line, held in event.by_line.items():
+            if line == self.with_history:
+                continue
             growth = self.lines.get(line)
             if growth is None or held.tensors < growth.now.tensors:
                 growth = _Growth(event.step, held, event.step, held)

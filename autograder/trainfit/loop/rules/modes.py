@@ -14,12 +14,12 @@ def _is_trained(model: Model) -> bool:
 
 @dataclass
 class _Modes:
-    trained_in_train_mode: bool = False
     evaluated: bool = False  # after training began
     came_back: bool = False  # to training mode, after being evaluated
     chosen: bool = False  # eval() was called for a training pass itself
     eval_forwards: int = 0  # those not yet matched with a backward
     suspect: Forward | None = None
+    sites: set[Site] = field(default_factory=set)  # the first few that trained it in training mode
 
 
 class TrainingInEvalMode(Rule):
@@ -41,10 +41,11 @@ class TrainingInEvalMode(Rule):
                 continue
             modes = self.models[forward.model]
             modes.eval_forwards -= not forward.training and bool(forward.layers_evaluating)
-            modes.evaluated |= modes.trained_in_train_mode and modes.eval_forwards > 0
+            modes.evaluated |= bool(modes.sites) and modes.eval_forwards > 0
             if forward.training or forward.layers_training:
                 modes.came_back |= modes.evaluated
-                modes.trained_in_train_mode = True
+                if len(modes.sites) < 16:
+                    modes.sites.add(forward.site)
                 modes.eval_forwards, modes.suspect = 0, None
             elif forward.layers_evaluating:
                 modes.chosen |= forward.mode_just_set
@@ -61,13 +62,14 @@ class TrainingInEvalMode(Rule):
                 continue
             forward, modes.suspect = modes.suspect, None
             forgotten = modes.evaluated and not (modes.came_back or modes.chosen)
+            same_loop = forward.site in modes.sites  # a later stage may freeze its statistics
             self.report(
                 forward.site,
                 f"{model.name} is trained here in eval mode"
                 f"{', left on since it was validated' if forgotten else ''}, so its "
                 f"{listed(sorted(forward.layers_evaluating))} ran as for inference. "
                 "Call model.train() before training, and again after each validation.",
-                certain=forgotten and forward.layers_evaluating != {OWN_CODE},
+                certain=forgotten and same_loop and forward.layers_evaluating != {OWN_CODE},
             )
 
 
@@ -78,7 +80,6 @@ class _Passes:
     first: Forward | None = None
     backwards: int = -1  # when the current run began
     inputs: set[int | None] = field(default_factory=set)  # the first few of the current run
-    longest: int = 0
     runs: int = 0
     every_step: bool = False
     steps: int = 0
@@ -129,7 +130,6 @@ class ValidationInTrainMode(Rule):
         passes.repeats_inputs |= event.inputs in passes.inputs
         if len(passes.inputs) < 256:
             passes.inputs.add(event.inputs)
-        passes.longest = max(passes.longest, len(passes.inputs))
 
     def on_end(self, event: events.End) -> None:
         for (site, model), passes in self.passes.items():
@@ -139,7 +139,6 @@ class ValidationInTrainMode(Rule):
                 continue
             layers = passes.first.layers_training
             pollutes = BATCH_NORM in layers
-            sustained = passes.longest > 1 or (pollutes and passes.runs > 1)
             between_epochs = passes.runs > 1 and not passes.every_step and _is_trained(model)
             doubtful = passes.chosen or self.feeds_another.get(model) or layers == {OWN_CODE}
             harm = "its running statistics learn from this data" if pollutes else "results vary"
@@ -148,7 +147,7 @@ class ValidationInTrainMode(Rule):
                 f"{model.name} runs here without gradients but with {listed(sorted(layers))} in "
                 f"training mode, so {harm}. If this is validation, call model.eval() before it "
                 "and model.train() after it.",
-                certain=sustained and between_epochs and not doubtful,
+                certain=between_epochs and not doubtful,
             )
 
 
@@ -157,10 +156,14 @@ class _Unused:
     backwards_before: int = -1
     run: int = 0  # forwards with no backward between them
     longest: int = 0
+    runs: int = 0
+    every_step: bool = False
     training: bool = False
 
 
 class GraphsBuiltInValidation(Rule):
+    """A teacher's graph comes with every step, and an attack's is built for its input."""
+
     name = "graphs-built-in-validation"
     lesson = "03_out_of_memory"
 
@@ -169,10 +172,13 @@ class GraphsBuiltInValidation(Rule):
         self.unused: Recent[tuple[Site, Model], _Unused] = Recent(_Unused)
 
     def on_unused_graph(self, event: events.UnusedGraph) -> None:
-        if not event.forward.model.parameters:
+        if not event.forward.model.parameters or event.forward.inputs_need_grad:
             return
         unused = self.unused[event.site, event.forward.model]
-        unused.run = unused.run + 1 if unused.backwards_before == event.backwards_before else 1
+        gap = event.backwards_before - unused.backwards_before
+        unused.every_step |= unused.runs > 0 and gap == 1
+        unused.runs += gap != 0
+        unused.run = 1 if gap else unused.run + 1
         unused.backwards_before = event.backwards_before
         unused.longest = max(unused.longest, unused.run)
         unused.training |= event.forward.training
@@ -181,11 +187,12 @@ class GraphsBuiltInValidation(Rule):
         for (site, model), unused in self.unused.items():
             if unused.training and unused.longest < 2:
                 continue
+            sustained = unused.longest > 1 or (unused.runs > 2 and not unused.every_step)
             self.report(
                 site,
                 f"{model.name} built {counted(unused.longest, 'graph')} here"
                 f"{', in training mode,' if unused.training else ''} that no backward used, and "
                 "saved its activations for nothing. Validate under torch.no_grad() as well as "
                 "model.eval(), which does not stop autograd.",
-                certain=unused.longest > 1 and not unused.training and _is_trained(model),
+                certain=sustained and not unused.training and _is_trained(model),
             )

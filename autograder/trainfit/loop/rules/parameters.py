@@ -14,6 +14,12 @@ class _History:
     models: tuple[events.Model, ...] = ()  # those that the last backward before it went through
 
 
+def _pushed(parameters: events.Parameters) -> set[events.Parameter]:
+    """Less those whose gradient is only rounding noise, such as a bias before a normalisation."""
+    noise = 1e-4 * max((p.largest_gradient for p in parameters), default=0)
+    return {p for p in parameters if p.largest_gradient > noise}
+
+
 class _OptimizerRule(Rule):
     """Judges each optimizer at the end, when it is known what moved and what never did."""
 
@@ -48,7 +54,7 @@ class ParametersNotInOptimizer(_OptimizerRule):
     def judge(self, step: events.Step, history: _History) -> None:
         orphans = {p for p in step.held - step.live if not p.in_model}
         for model in history.models:
-            left_out = {p for p in model.parameters if p.received and not (p.held or p.moved)}
+            left_out = {p for p in _pushed(model.parameters) if not (p.held or p.moved)}
             if not left_out:
                 continue
             evidence = f"{model.name} computes gradients for {named(left_out)}"
@@ -107,7 +113,7 @@ class ParametersNeverChange(_OptimizerRule):
         self.rated_steps[event.optimizer] += bool(event.rate and event.live)
 
     def judge(self, step: events.Step, history: _History) -> None:
-        still = {parameter for parameter in step.live if not parameter.moved}
+        still = {parameter for parameter in _pushed(step.live) if not parameter.moved}
         if not still or history.useful_steps < 3:
             return
         everything = not any(parameter.moved for parameter in step.held)

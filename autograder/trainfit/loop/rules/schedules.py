@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from trainfit.loop import events
+from trainfit.loop import events, source
 from trainfit.loop.events import Scheduler, SchedulerStep
 from trainfit.loop.rules.base import Recent, Rule, counted
 
@@ -109,7 +109,11 @@ class SchedulerTooFast(_ScheduleRule):
         if horizon and last.position >= 1.5 * horizon:
             per_micro_batch = horizon == updates.count
             # A cosine of one epoch's length is a known way to get cycles.
-            per_batch = horizon == updates.epochs and horizon**2 != updates.count
+            made_at = last.scheduler.made_at
+            per_batch = horizon**2 != updates.count and (
+                horizon == updates.epochs
+                or (made_at is not None and source.sized_in_epochs(made_at, last.site))
+            )
             self.report(
                 last.site,
                 f"{name} is sized for {counted(horizon, 'step')} but took {last.position:,}, "
@@ -138,12 +142,14 @@ class SchedulerTooSlow(_ScheduleRule):
         fix = "A schedule sized in updates is stepped after every optimizer.step()."
         if horizon and 2 * last.position <= horizon:
             sized_in_updates = 0 <= horizon - updates.count <= self.overflows
+            # A schedule in epochs that is stopped early can have as many updates by chance.
+            whole = name in ("OneCycleLR", "LambdaLR") or source.runs_to_its_end(last.site)
             if sized_in_updates or name == "OneCycleLR" or horizon % updates.count == 0:
                 self.report(
                     last.site,
                     f"{name} is sized for {counted(horizon, 'step')} but took "
                     f"{last.position:,}, while the optimizer took {updates.count:,}. {fix}",
-                    certain=sized_in_updates and self.completed,
+                    certain=sized_in_updates and whole and self.completed,
                 )
         elif ticks.count > 1 and self.completed:
             last_epoch = updates.count - math.ceil(updates.count / ticks.count)
