@@ -554,7 +554,7 @@ def synced_window(ddp, pieces):
             (loss * dist.get_world_size() / total).backward()
 
 
-# %% wrong="synced_window" fails="check" says="2.0 times too small"
+# %% wrong="synced_window" fails="check" says="then DDP divided"
 def synced_window(ddp, pieces):
     total = sum((targets != -100).sum() for _, targets in pieces)
     dist.all_reduce(total)
