@@ -84,7 +84,7 @@ assert len(set(tried)) == 2
 # | a generator that nobody seeded | one config, different scores | seed torch, NumPy and `random` ([lesson 09](09_data_and_seeds.ipynb)) |
 # | a generator that the trial reseeded | the same config again and again | give the search its own, or put the state back |
 #
-# To put the state back, torch has `torch.random.fork_rng()`, NumPy has `np.random.get_state` and `set_state`, and Python
+# To put the state back, torch has `with torch.random.fork_rng():`, NumPy has `np.random.get_state` and `set_state`, and Python
 # has `random.getstate` and `setstate`. Here the search will own a `random.Random`, which no trial can reach.
 #
 # ## Search on the right scale
@@ -109,12 +109,13 @@ views.lines(
 )
 
 # %% [markdown]
-# Little more than one power of ten in five. We will call 0.05 to 1 the *good band*. Outside it the model soon learns next
+# Little more than one of its five powers of ten. We will call 0.05 to 1 the *good band*. Outside it the model soon learns next
 # to nothing, so tuning is a matter of small gains only once the learning rate is about right. Tune that first.
 #
 # The axis is logarithmic because a learning rate acts by ratios: 0.001 is to 0.01 what 0.1 is to 1. A uniform draw between
 # 0.0001 and 10 lands above 1 nine times in ten. Draw the **exponent** uniformly instead, and each power of ten gets the
-# same share. Do the same for weight decay. Keep a plain scale for things like a dropout rate.
+# same share. Do the same for weight decay. Keep a plain scale for things like a dropout rate. If the
+# winner lies at an end of its range, the best value may be beyond it: widen the range and search again.
 #
 # ## Grid or random?
 #
@@ -356,6 +357,7 @@ else:
 
 # %% [markdown]
 # Those are our first eight configs, and another process got the losses that we recorded. That is what a pure trial buys you.
+# The first had no rival yet, so it ran to the end however bad it was. That is the price of never waiting.
 #
 # On a cluster, one line changes: `local_ray.started(...)` becomes `local_ray.connected("HOST:6379")`, which in your own
 # code is `ray.init(address="HOST:6379")`. Then `storage_path` must be a place that every node can reach. A share such as
@@ -396,6 +398,9 @@ print(
 )
 
 # %% [markdown]
+# That may well be *below* the validation loss. Each split is only some 500 digits, and one can be easier than another.
+# The test loss need not be the higher one. It is the one that no choice has favoured.
+#
 # ## On a real GPU
 #
 # Trials in one process share one allocator. Between trials, `memory_allocated` should come back to the same figure. If it

@@ -330,7 +330,8 @@ views.roles(meters, "Two fit the card, and only the last keeps the gradient too"
 # after it: when one fails, you know which change to blame.
 #
 # Checkpoints are correct but not enough, since one of only two blocks is still half the model. Fused attention with
-# accumulation is enough, and costs little arithmetic. Take the simplest change that passes, and stop.
+# accumulation is enough, and costs little arithmetic. Stop as soon as every gate passes: each further change is one more
+# thing that can be wrong.
 #
 # **Try it.** Can you pass without fused attention? What is the largest micro-batch that passes with everything on?
 

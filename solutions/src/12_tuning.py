@@ -257,12 +257,13 @@ def run_trial(pretrained, config, seed, fit):
 # loss on that split. Write `report_winner(finalists, validate, test, seeds)`, which returns `(winner, mean, deviation)`.
 #
 # - The winner is the finalist with the lowest mean validation loss over all of `seeds`. There are at least two seeds.
+# - A finalist whose validation loss is NaN on any seed cannot win. At least one finalist has no NaN.
 # - The two floats are the mean and the sample standard deviation (dividing by n - 1) of its test loss over `seeds`.
 # - Call `test` for the winner alone. Every call is a training run, so make none of them twice.
 #
 # <details><summary>Hint 1</summary>
 #
-# `min` takes a `key`, and calls it once for each item.
+# `min` takes a `key`, and calls it once for each item. What is the mean of some numbers and a NaN, and where does it rank?
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -277,8 +278,12 @@ def report_winner(finalists, validate, test, seeds):
 
 # %% answer="report_winner"
 def report_winner(finalists, validate, test, seeds):
-    # The mean, because one seed or the best seed would pick the luckiest finalist.
-    winner = min(finalists, key=lambda config: statistics.fmean(validate(config, s) for s in seeds))
+    def score(config):
+        # The mean, because one seed or the best seed would pick the luckiest finalist.
+        mean = statistics.fmean(validate(config, seed) for seed in seeds)
+        return math.inf if math.isnan(mean) else mean
+
+    winner = min(finalists, key=score)
     # Only now, when nothing that the test set says can change the choice.
     losses = [test(winner, seed) for seed in seeds]
     return winner, statistics.fmean(losses), statistics.stdev(losses)
@@ -290,14 +295,19 @@ with check(report_winner):
 
 # %% hidden="report_winner" points=2
 with check(report_winner):
-    for count, seeds in [(3, [17, 4]), (7, [5, 80, 3, 21, 9]), (12, [2, 4, 6, 8])]:
-        expect.tuning.honest_report(report_winner, workloads.tuning.Finalists(count, seeds, count))
+    for count, seeds, diverging in [
+        (3, [17, 4], []),
+        (7, [5, 80, 3, 21], []),
+        (9, [2, 4, 6], [0, 5]),
+    ]:
+        finalists = workloads.tuning.Finalists(count, seeds, diverging, seed=count)
+        expect.tuning.honest_report(report_winner, finalists)
 
 
 # %% right="report_winner"
 def report_winner(finalists, validate, test, seeds):
     table = np.array([[validate(config, seed) for config in finalists] for seed in seeds])
-    winner = dict(finalists[table.mean(axis=0).argmin()])
+    winner = dict(finalists[np.nanargmin(table.mean(axis=0))])
     losses = np.array([test(winner, seed) for seed in seeds])
     return winner, losses.mean(), losses.std(ddof=1)
 
@@ -330,10 +340,24 @@ def report_winner(finalists, validate, test, seeds):
     return winner, np.mean(losses), np.std(losses)
 
 
+# %% wrong="report_winner" fails="check" says="mean validation loss over all the seeds"
+def report_winner(finalists, validate, test, seeds):
+    winner = min(finalists, key=lambda config: max(validate(config, seed) for seed in seeds))
+    losses = [test(winner, seed) for seed in seeds]
+    return winner, statistics.fmean(losses), statistics.stdev(losses)
+
+
+# %% wrong="report_winner" fails="hidden" says="gave NaN on one seed"
+def report_winner(finalists, validate, test, seeds):
+    winner = min(finalists, key=lambda config: sum(validate(config, seed) for seed in seeds))
+    losses = [test(winner, seed) for seed in seeds]
+    return winner, statistics.fmean(losses), statistics.stdev(losses)
+
+
 # %% [markdown]
 # ## 4. Successive halving, within a budget
 #
-# Write `successive_halving(configs, train, first_rung, eta)`, which returns the winning config. There are at least two.
+# Write `successive_halving(configs, train, first_rung, eta)`, which returns the winning config, of two or more.
 # `train(config, epochs, checkpoint)` trains for `epochs` **further** epochs and returns `(loss, checkpoint)`. Give it `None`
 # to start a config, and that config's last checkpoint to resume it.
 #
@@ -430,6 +454,18 @@ def successive_halving(configs, train, first_rung, eta):
     return min(configs, key=lambda config: train(config, first_rung * eta**2, None)[0])
 
 
+# %% wrong="successive_halving" fails="check" says="at the rung just reached"
+def successive_halving(configs, train, first_rung, eta):
+    alive, done = [(math.inf, None, config) for config in configs], 0
+    while len(alive) > 1:
+        for place, (lowest, saved, config) in enumerate(alive):
+            loss, saved = train(config, first_rung - done, saved)
+            alive[place] = min(lowest, loss), saved, config
+        alive = sorted(alive, key=lambda entry: entry[0])[: max(len(alive) // eta, 1)]
+        done, first_rung = first_rung, first_rung * eta
+    return alive[0][2]
+
+
 # %% wrong="successive_halving" fails="hidden" says="loss was NaN"
 def successive_halving(configs, train, first_rung, eta):
     alive, done = [(0, None, config) for config in configs], 0
@@ -519,7 +555,8 @@ with check(search_safely):
     ]:
         field = workloads.tuning.Minefield(trials, seed=micro_batch)
         expect.searches.survived(search_safely, field, micro_batch)
-    expect.searches.bug_gets_out(search_safely, KeyError("momentum"))
+    for bug in (KeyError("momentum"), RuntimeError("CUDA error: device-side assert triggered")):
+        expect.searches.bug_gets_out(search_safely, bug)
 
 
 # %% right="search_safely"

@@ -82,7 +82,7 @@ def night_shift(stop, folder):
 # <details><summary>Hint 1</summary>
 #
 # Run the check before you change anything. A gradient with the right direction and the wrong size has the right terms and
-# the wrong divisor. AdamW would never have shown it.
+# the wrong divisor. AdamW hides that almost entirely.
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -121,6 +121,8 @@ with check(window_backward):
     for lengths in [[[30, 4, 2], [7], [3, 3, 19]], [[2], [61, 12]], [[9, 4]]]:
         job = workloads.capstone.WindowJob(lengths, seed=len(lengths))
         expect.same_gradients(job.run(window_backward), job.oracle())
+    job = workloads.capstone.WindowJob([[64 - index] for index in range(8)])
+    expect.peak_below(job.run(window_backward), 0.5, of=job.oracle())
 
 
 # %% right="window_backward"
@@ -160,13 +162,14 @@ def window_backward(forward, window):
 #
 # - Return the same logits and focus as now. Backward from the logits must give the same gradients, also when
 #   `model.embed` is frozen.
-# - With 24 blocks or more and long rows, forward and backward together must peak at **a quarter** of what they do now.
+# - With 24 blocks or more and long rows, forward and backward together may peak at no more than **a quarter** of what they
+#   do now.
 # - You may spend up to twice the FLOPs on that. Nothing may move to the host, and the model stays as it is.
 #
 # <details><summary>Hint 1</summary>
 #
 # [Lesson 06](../../course/06_checkpointing.ipynb) has the remedy for a deep stack of blocks. Apply it, and look at your
-# timeline again: it should be flat through the forward pass.
+# timeline again: it should be nearly flat through the forward pass.
 # </details>
 # <details><summary>Hint 2</summary>
 #
@@ -199,7 +202,7 @@ with check(lean_forward):
 
 # %% hidden="lean_forward" points=2
 with check(lean_forward):
-    job = workloads.capstone.ForwardJob(depth=25, rows=2, length=130, frozen_embedding=True)
+    job = workloads.capstone.ForwardJob(depth=31, rows=2, length=130, frozen_embedding=True)
     expect.capstone.quarter_of_the_peak(lean_forward, job)
 
 
@@ -238,6 +241,15 @@ def lean_forward(model, tokens):
 
     h, focus = checkpoint(all_blocks, model.embed(tokens), use_reentrant=False)
     return model.head(h), focus
+
+
+# %% wrong="lean_forward" fails="hidden" says="A reentrant checkpoint"
+def lean_forward(model, tokens):
+    h, focus = model.embed(tokens), []
+    for block in model.blocks:
+        h, attention = checkpoint(block, h, use_reentrant=True)
+        focus.append(attention.detach()[0, 0, -1].clone())
+    return model.head(h), torch.stack(focus)
 
 
 # %% wrong="lean_forward" fails="check" says="got no gradient"
@@ -336,6 +348,20 @@ def cut_lines(lines, rows):
     return [(group[:, :-1], group[:, 1:]) for group in groups]
 
 
+# %% wrong="cut_lines" fails="check" says="every id of 0 for padding"
+def cut_lines(lines, rows):
+    lines, pad = sorted(lines, key=len), nn.utils.rnn.pad_sequence
+    groups = [pad(lines[i : i + rows], True) for i in range(0, len(lines), rows)]
+    return [(g[:, :-1], g[:, 1:].masked_fill(g[:, 1:] == 0, -100)) for g in groups]
+
+
+# %% wrong="cut_lines" fails="check" says="tokens are negative"
+def cut_lines(lines, rows):
+    lines, pad = sorted(lines, key=len), nn.utils.rnn.pad_sequence
+    groups = [pad(lines[i : i + rows], True, -100) for i in range(0, len(lines), rows)]
+    return [(group[:, :-1], group[:, 1:]) for group in groups]
+
+
 # %% wrong="cut_lines" fails="hidden" says="Some text was dropped"
 def cut_lines(lines, rows):
     lines, pad = sorted(lines, key=len), nn.utils.rnn.pad_sequence
@@ -353,7 +379,8 @@ def cut_lines(lines, rows):
 # from torch's global generator on the host.
 #
 # - Each epoch takes every line once, in a new random order, `batch` at a time. Its last batch may be short.
-# - Each call is like a new process: new parts, other random states, and only the file to go on.
+# - Each call is like a new process: new parts, other random states, and only the file to go on. Two runs with no file start
+#   alike, and must stay alike.
 # - Wherever the run is stopped, and however often, each update must get the same lines, random numbers and weights as in
 #   one uninterrupted call. No update is taken twice.
 #

@@ -36,6 +36,9 @@ class WindowJob(Procedure):
             "Every target is in your sum, but you divide by too few. "
             "Is each position that you take for padding really padding?"
         ),
+        "space-targets-not-counted": (
+            "Every target is in your sum, but you divide by too few. A target of 0 is a real one."
+        ),
         "padding-counted": "Padding is counted in your denominator.",
         "mean-of-means": (
             "You took a mean of means. Each micro-batch has the same say, and each target should."
@@ -56,6 +59,7 @@ class WindowJob(Procedure):
         counts = torch.stack([(targets != PADDING).sum() for _, targets in window])
         divisor = {
             "spaces-not-counted": sum(tokens.count_nonzero() for tokens, _ in window),
+            "space-targets-not-counted": sum((targets > 0).sum() for _, targets in window),
             "padding-counted": sum(tokens.numel() for tokens, _ in window),
             "mean-of-means": counts * len(window),
         }.get(fault, counts.sum())

@@ -83,26 +83,37 @@ def contents(model: nn.Module) -> torch.Tensor:
 
 
 class Finalists(Scripted):
-    """The best on average is neither the best on any single seed nor the best on the test set."""
+    """The best on average does not have the best single seed, worst seed, median or test loss.
 
-    def __init__(self, count: int, seeds: Sequence[int], seed: int = 0) -> None:
+    The `diverging` ones lead on every seed but the last, on which they give NaN.
+    """
+
+    def __init__(
+        self, count: int, seeds: Sequence[int], diverging: Sequence[int] = (), seed: int = 0
+    ) -> None:
         super().__init__(count, seed)
-        self.seeds = list(seeds)
-        self.best, self.lucky, self.best_on_test = self._rng.sample(range(count), 3)
+        self.seeds, self.diverging = list(seeds), diverging
+        stable = [place for place in range(count) if place not in diverging]
+        self.best, self.lucky, self.best_on_test = self._rng.sample(stable, 3)
         self.validated: Counter[tuple[int, int]] = Counter()
         self.tested: Counter[tuple[int, int]] = Counter()
 
     def validate(self, config: Config, seed: int) -> float:
         place = self._place(config)
         self.validated[place, seed] += 1
-        if place == self.lucky:  # ahead on every seed but one, on which it does very badly
-            return 0.3 + 0.4 * len(self.seeds) * (seed == self.seeds[1]) + self._noise(place, seed)
-        return (0.4 if place == self.best else 0.5) + self._noise(place, seed)
+        loss = 0.6
+        if place in self.diverging:
+            loss = math.nan if seed == self.seeds[-1] else 0.1
+        elif place == self.lucky:  # ahead on every seed but one, on which it does very badly
+            loss = 0.2 + 0.6 * len(self.seeds) * (seed == self.seeds[1])
+        elif place == self.best:
+            loss = 0.7 if seed == self.seeds[0] else 0.3
+        return loss + self._noise(place, seed)
 
     def test(self, config: Config, seed: int) -> float:
         place = self._place(config)
         self.tested[place, seed] += 1
-        return (0.45 if place == self.best_on_test else 0.6) + self._noise(-1 - place, seed)
+        return (0.65 if place == self.best_on_test else 0.8) + self._noise(-1 - place, seed)
 
     def _noise(self, place: int, seed: int) -> float:
         return random.Random(f"{mixed_seed(seed)} {place}").uniform(0, 0.08)
@@ -137,11 +148,11 @@ class Race(Scripted):
         self.winner = alive[0]
 
     def _reorder(self, alive: list[int], rung: int) -> list[float]:
-        """Losses at a rung. The last rung's leader is overtaken."""
+        """Losses at a rung. The last rung's leader gets worse, so its best so far misleads."""
         count = len(self.plan)
-        losses = [(1 + rank / count) / rung**2 for rank in self._rng.sample(range(count), count)]
+        losses = [1 + rank / count for rank in self._rng.sample(range(count), count)]
         if self._losses:
-            losses[min(alive, key=self._losses[rung // self.eta].__getitem__)] = 2 / rung**2
+            losses[min(alive, key=self._losses[rung // self.eta].__getitem__)] = 2.0
         return [math.nan if place in self.diverging else x for place, x in enumerate(losses)]
 
     def train(

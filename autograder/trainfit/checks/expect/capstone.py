@@ -38,6 +38,11 @@ def quarter_of_the_peak(forward: Callable[..., Any], job: ForwardJob) -> None:
         f"Some layers got no gradient, and should have. {advice}",
         "gradient-missing",
     )
+    that(
+        run.after.gradients.keys() <= plain.after.gradients.keys(),
+        "A frozen layer got a gradient. Leave each parameter's requires_grad as you found it.",
+        "layer-unfrozen",
+    )
     same_gradients(run, plain, advice="Each block must run once, in order, in backward too.")
     same_result(run, plain, "focus", advice="It is attention[0, 0, -1] of each block, in order.")
     that(not run.result.requires_grad, "Your focus has a graph. Detach it.", "focus-has-graph")
@@ -67,6 +72,17 @@ def little_padding(cut: Callable[..., Any], lines: Lines, rows: int) -> None:
         f"You returned {_described(window)}.",
         "wrong-type",
     )
+    that(
+        all(x.dtype in (torch.int32, torch.int64) and y.dtype == torch.int64 for x, y in window),
+        "Tokens and targets are ids, and must be torch.long. By default, torch.zeros gives floats.",
+        "wrong-dtype",
+    )
+    that(
+        all((tokens >= 0).all() for tokens, _ in window),
+        "Some of your tokens are negative, and the embedding cannot look those up. The padding is "
+        "-100 in the targets alone, and 0 in the tokens.",
+        "negative-tokens",
+    )
     most, tallest = math.ceil(len(lines) / rows), max((len(x) for x, _ in window), default=0)
     that(
         len(window) <= most and tallest <= rows,
@@ -76,7 +92,9 @@ def little_padding(cut: Callable[..., Any], lines: Lines, rows: int) -> None:
     )
     count, wanted = sum(int((y != PADDING).sum()) for _, y in window), speller.count_targets(lines)
     cause = "A target must be -100 where it is padding."
-    if count < wanted:
+    if count == sum(int(line[1:].count_nonzero()) for line in lines):
+        cause = "You took every id of 0 for padding. Which character has that id?"
+    elif count < wanted:
         cause = "Some text was dropped: the end of a long line, or the last micro-batch."
     that(
         count == wanted,
@@ -107,13 +125,19 @@ def exact_resume(train: Callable[..., Any], job: ResumeJob, *schedules: Sequence
         for index, (mine, wanted) in enumerate(zip(resumed.updates, straight.updates, strict=True)):
             last_stop = max((stop for stop in stops if stop <= index), default=0)
             where = f"Resumed after update {last_stop}, update {index + 1}"
+            advice = (
+                "To go on in mid-epoch you need that epoch's order again, and your place in it."
+            )
+            if last_stop % math.ceil(job.count / job.batch) == 0:
+                advice = "That stop fell between two epochs, so the next epoch's order is needed."
+            advice += " Which order does your saved state give?"
             if not last_stop:
                 where = f"Run a second time from the start, update {index + 1}"
+                advice = "Two runs from the start must agree, so the shuffle needs a fixed seed."
             that(
                 mine.lines == wanted.lines,
                 f"{where} took the lines {mine.lines}. Uninterrupted, it takes {wanted.lines}.\n"
-                "To go on in mid-epoch you need that epoch's order again, and your place in it. "
-                "Which order does your saved state give?",
+                + advice,
                 "order-not-restored",
             )
             that(

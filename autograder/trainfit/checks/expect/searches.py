@@ -41,6 +41,8 @@ def halved(search: Callable[..., Any], race: Race) -> None:
             cause = "Every config got the same training. Drop the worst at each rung."
         elif set(race.reached) - {race.first_rung * race.eta**n for n in range(20)}:
             cause = "A rung is a total, and `train` takes the number of further epochs."
+        elif race.diverging:
+            cause += " A config that gave NaN still counts in that len."
         raise NotYet(
             f"You spent {race.spent} epochs, and the plan takes {budget}.",
             f"Yours: {_stops(race.reached)}. Required: {_stops(race.plan)}.",

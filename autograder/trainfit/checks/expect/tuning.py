@@ -33,10 +33,11 @@ def fair_samples(sample: Callable[..., Any], space: Space, seed: int = 0) -> Non
     for name, (low, high, scale) in space.items():
         values = np.array([float(config[name]) for config in drawn])
         slack = 1e-6 * np.abs([low, high])
+        advice = "Undo the logarithm in its own base." if scale == "log" else "Use both ends."
         that(
             ((low - slack[0] <= values) & (values <= high + slack[1])).all(),
             f"Your {name} runs from {values.min():.3g} to {values.max():.3g}, and must stay "
-            f"between {low:g} and {high:g}. On a log scale, undo the logarithm in its own base.",
+            f"between {low:g} and {high:g}. {advice}",
             "out-of-range",
         )
         that(
@@ -224,6 +225,18 @@ def honest_report(report: Callable[..., Any], job: Finalists) -> None:
         f"You looked at the test set for {len(looked_at)} finalists, and may for the winner alone. "
         "A test score that could sway the choice no longer tests it.",
         "chosen-on-test",
+    )
+    strangers = {seed for _, seed in job.validated + job.tested} - set(job.seeds)
+    that(
+        not strangers,
+        f"You trained with the seeds {sorted(strangers)}, which are not among {job.seeds}.",
+        "wrong-seeds",
+    )
+    that(
+        job.place(winner) not in job.diverging,
+        f"You chose {winner}, which gave NaN on one seed and so cannot win. Skipping that seed "
+        "hides the failure, and both min and argmin can choose a NaN.",
+        "nan-chosen",
     )
     used = {seed for _, seed in job.validated}
     cause = "Compare each finalist's mean validation loss over all the seeds: lower is better."
