@@ -54,7 +54,7 @@ def difference(what: str, got: Tensors, wanted: Tensors, oracle: str, tolerance:
         if scale < 0:
             return f"Your {what} points the opposite way to that of {oracle}."
         factor, side = (scale, "large") if scale > 1 else (1 / scale, "small")
-        digits = 1 if factor >= 2 else 3
+        digits = 1 if factor >= 1.95 else 3
         return f"Your {what} points the right way but is {factor:.{digits}f} times too {side}."
     name, worst = max(error_by_name(got, wanted).items(), key=lambda item: item[1])
     overall = float((mine - theirs).norm() / theirs.norm())
