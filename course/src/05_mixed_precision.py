@@ -364,8 +364,8 @@ assert abs(applied * 65_536 - 1) < 0.01
 #
 # ## The upper cliff: a NaN in the forward pass
 #
-# The scaler guards backward alone. If the *loss* is NaN, an activation overflowed, and no scale will help. Here is a
-# layer that compares rows by their dot products. It works until a row grows long.
+# The scaler guards backward alone. If the *loss* is NaN in float16 and sound in float32, no scale will help. Most often an
+# activation has overflowed. Here is a layer that compares rows by their dot products. It works until a row grows long.
 
 
 # %%
@@ -412,7 +412,7 @@ assert [p[0, 0].item() for p in attempts.values()] == [torch.inf, torch.inf, 160
 # bfloat16 is finite, and off by 256. It is a good first thing to try, but a softmax feels differences of 1, so check the
 # loss and the gradients against float32. Clamping, or `nan_to_num`, hides the symptom and keeps the wrong numbers.
 #
-# Look at your constants too. `1e-8` is zero in float16, and a mask of `-1e9` does not fit. `-inf` exists in every format,
+# Look at your constants too. `1e-8` is zero in float16, and a mask of `-1e9` does not fit. `-inf` exists in all three formats,
 # and `torch.finfo(dtype)` gives each one's limits.
 #
 # ## Is it faster?

@@ -165,13 +165,13 @@ def used_according_to_nvidia_smi():
 
 
 def report(moment):
-    line = f"{moment:18} model: allocated {card.allocated // MiB:2} MiB, reserved {card.reserved // MiB:2} MiB"
+    allocated, reserved = card.allocated // MiB, card.reserved // MiB
+    print(f"{moment:18} model: allocated {allocated:2} MiB, reserved {reserved:2} MiB")
     if device.type == "cuda":
-        real = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        line += " | GPU: {}, {}, used {}".format(
-            *map(format_bytes, (*real, used_according_to_nvidia_smi()))
-        )
-    print(line)
+        allocated = torch.cuda.memory_allocated() // MiB
+        reserved = torch.cuda.memory_reserved() // MiB
+        used = used_according_to_nvidia_smi() // MiB
+        print(f"{'GPU:':>25} allocated {allocated} MiB, reserved {reserved} MiB, used {used} MiB")
 
 
 card = Allocator()
@@ -227,7 +227,7 @@ assert reserved["short to long"][-1] > 4 * reserved["long to short"][-1]
 assert reserved["long to short"][-1] < 1.05 * alone.peak_allocated / GiB
 views.lines(
     reserved,
-    title="The same batches in three orders: each new record costs new segments",
+    title="The same batches in three orders: only growth costs new segments",
     xlabel="step",
     ylabel="GiB reserved",
     level=("our 15 GiB card", 15),
@@ -242,7 +242,7 @@ views.lines(
 # ## Three cures
 #
 # **Run the largest batch first.** Its blocks are large enough for every later batch. And if it does not fit, you find out
-# in the first minute. Padding lengths to a few buckets helps in the same way, because there are fewer records to break.
+# in the first minute. Padding lengths to a few buckets helps in the same way, because the size then grows less often.
 #
 # **Let segments grow.** With `expandable_segments:True`, each pool has one long range of addresses, and memory is mapped
 # into it page by page. Free neighbours can then always merge, and a free page can go back to the driver from anywhere.

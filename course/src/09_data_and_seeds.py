@@ -95,9 +95,8 @@ linear = nn.Linear(64, 10)
 
 
 def gradient(rows):
-    return torch.autograd.grad(F.cross_entropy(linear(pixels[rows]), labels[rows]), linear.weight)[
-        0
-    ]
+    loss = F.cross_entropy(linear(pixels[rows]), labels[rows])
+    return torch.autograd.grad(loss, linear.weight)[0]
 
 
 variance = {}
@@ -116,49 +115,52 @@ assert 3.4 < variance[16] / variance[64] < 4.6
 # ## Workers load while you train
 #
 # With `num_workers=0`, your process loads a batch, trains on it, and loads the next. **Workers** are other processes that
-# take turns to prepare whole batches ahead of you. Here a batch takes 30 ms to load, and 15 ms to train on.
+# take turns to prepare whole batches ahead of you. Here a batch takes 0.2 seconds to load, and 0.1 to train on.
 
 
 # %%
 class Slow(Dataset):
     def __len__(self):
-        return 8
+        return 6
 
     def __getitem__(self, index):
         began, info = time.time(), get_worker_info()
-        time.sleep(0.030)  # stands for reading and decoding
+        time.sleep(0.2)  # stands for reading and decoding
         return f"worker {info.id}" if info else "loading", began, time.time()
 
 
 def activity(workers):
     loader = DataLoader(Slow(), None, num_workers=workers, persistent_workers=workers > 0)
+    lanes = {"training": []}
     with from_notebook():
-        list(loader)  # the first epoch also pays for starting the workers
-        lanes = {"training": []}
+        if workers:
+            list(loader)  # the first epoch also pays for starting them
         for who, began, ended in loader:
             lanes.setdefault(who, []).append((began, ended))
             start = time.time()
-            time.sleep(0.015)  # stands for forward, backward and step
+            time.sleep(0.1)  # stands for forward, backward and step
             lanes["training"].append((start, time.time()))
     return lanes
 
 
 runs = {"no workers": activity(0), "two workers": activity(2)}
-views.loading.activity(runs, "Workers fill the gaps in which the model waits")
+views.loading.activity(runs, "Workers fill the gaps in which the model waits", tick=0.1)
 
 # %% [markdown]
 # **Predict:** our digits are already a tensor in memory. Do workers speed them up too?
 
 # %%
+seconds = {}
 for workers in (0, 2):
     start = time.perf_counter()
     read(DataLoader(pixels, batch_size=64, num_workers=workers))
-    print(f"{workers} workers: {1000 * (time.perf_counter() - start):.0f} ms for an epoch")
+    seconds[workers] = time.perf_counter() - start
+print("With two workers, an epoch is", "slower." if seconds[2] > seconds[0] else "faster.")
 
 # %% [markdown]
-# There was no gap to fill, and it takes time to start processes and to send batches between them. So time the loader alone,
-# start with two to four workers, and add more while it helps. Each costs host memory, and keeps `prefetch_factor` batches
-# ready.
+# Print `seconds` to see by how much on your machine. There was no gap to fill, and it takes time to start processes and to
+# send batches between them. So time the loader alone, start with two to four workers, and add more while it helps. Each
+# costs host memory, and keeps `prefetch_factor` batches ready.
 #
 # Workers start anew in every epoch, unless you pass `persistent_workers=True`. Then they keep their own copy of the dataset,
 # and never see a change that you make to yours.
@@ -410,8 +412,9 @@ def resumed(forget=None):
         "shuffle": shuffle.set_state,
         "dropout": dropout.set_rng_state,
     }
-    for name in restore.keys() - {forget}:
-        restore[name](saved[name])
+    for name, load in restore.items():
+        if name != forget:
+            load(saved[name])
     return train(*run, epochs=2)
 
 

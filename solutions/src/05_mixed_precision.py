@@ -154,6 +154,17 @@ def train_bf16(model, optimizer, loader):
         optimizer.step()
 
 
+# %% wrong="train_bf16" fails="check" says="Name the dtype"
+def train_bf16(model, optimizer, loader):
+    device = next(model.parameters()).device
+    for x, y in loader:
+        optimizer.zero_grad()
+        with torch.autocast(device.type):
+            loss = F.cross_entropy(model(x.to(device)), y.to(device))
+        loss.backward()
+        optimizer.step()
+
+
 # %% [markdown]
 # ## 2. One float16 update
 #

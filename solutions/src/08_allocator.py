@@ -65,6 +65,7 @@ with check(find_bad_rows):
     expect.allocator.bad_rows_found(find_bad_rows, 30, 7, planted, seed=1)
     expect.allocator.bad_rows_found(find_bad_rows, 5, 40, [("label", 40), ("token", 9)], seed=2)
     expect.allocator.bad_rows_found(find_bad_rows, 20, 3, [], seed=3)
+    expect.allocator.bad_rows_found(find_bad_rows, 20, 3, [("label", 3)], seed=4)
 
 
 # %% right="find_bad_rows"
@@ -106,6 +107,14 @@ def find_bad_rows(batches, vocabulary, classes):
 def find_bad_rows(batches, vocabulary, classes):
     tokens, labels = map(torch.cat, zip(*batches, strict=True))
     return ((tokens >= vocabulary) | (labels >= classes)).any(1).nonzero().flatten().tolist()
+
+
+# %% wrong="find_bad_rows" fails="hidden" says="Return a list"
+def find_bad_rows(batches, vocabulary, classes):
+    tokens, labels = map(torch.cat, zip(*batches, strict=True))
+    labels = labels.masked_fill(labels == -100, 0)
+    bad = (tokens < 0) | (tokens >= vocabulary) | (labels < 0) | (labels >= classes)
+    return bad.any(dim=1).nonzero().squeeze().tolist()
 
 
 # %% [markdown]
@@ -222,6 +231,14 @@ def triage(message):
 
     found = trainfit.explain(message)
     return {"live": found.allocated_bytes, "gaps": 0, "outside": 0}
+
+
+# %% wrong="triage" fails="check" says="leaves out the other processes"
+def triage(message):
+    units = {"bytes": 1, "KiB": KiB, "MiB": MiB, "GiB": GiB}
+    figures = re.findall(r"([\d.]+) (bytes|KiB|MiB|GiB)", message)
+    *_, process, live, gaps = (float(number) * units[unit] for number, unit in figures)
+    return {"live": live, "gaps": gaps, "outside": process - live - gaps}
 
 
 # %% [markdown]
@@ -415,6 +432,20 @@ def bucket_batches(lengths, rows, seed):
     order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
     first, *rest = [order[n * rows : (n + 1) * rows] for n in range(len(order) // rows)]
     return [first, *random.Random(seed).sample(rest, len(rest))]
+
+
+# %% wrong="bucket_batches" fails="check" says="long runs"
+def bucket_batches(lengths, rows, seed):
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    first, *rest = [order[start : start + rows] for start in range(0, len(order), rows)]
+    return [first, *rest[seed:], *rest[:seed]]
+
+
+# %% wrong="bucket_batches" fails="check" says="Is `seed` used"
+def bucket_batches(lengths, rows, seed):
+    order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    first, *rest = [order[start : start + rows] for start in range(0, len(order), rows)]
+    return [first, *random.Random(0).sample(rest, len(rest))]
 
 
 # %% [markdown]

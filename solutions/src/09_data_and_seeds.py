@@ -189,7 +189,7 @@ def seed_worker(worker_id):
 # - Item `index` is `augment(dataset[index], rng)`, where `rng` is a NumPy `Generator`.
 # - Its random numbers depend on `seed`, the epoch and `index`, and on nothing else: not on the worker, the process, or
 #   what was asked for earlier.
-# - If any of those three differs, so do the random numbers.
+# - If any of those three differs, so do the random numbers, however long the dataset is.
 #
 # `set_epoch` is called before each epoch. The workers are not persistent, so they see the change.
 #
@@ -243,6 +243,7 @@ with check(Augmented):
 # %% hidden="Augmented" points=2
 with check(Augmented):
     expect.loading.keyed_samples(Augmented, rows=24, seeds=[0, 1, 2, 24], workers=3)
+    expect.loading.keys_stay_apart(Augmented)
 
 
 # %% right="Augmented"
@@ -358,6 +359,22 @@ class Augmented(Dataset):
         return self.augment(self.dataset[index], rng)
 
 
+# %% wrong="Augmented" fails="hidden" says="collapse into one seed"
+class Augmented(Dataset):
+    def __init__(self, dataset, augment, seed):
+        self.dataset, self.augment, self.seed, self.epoch = dataset, augment, seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        rng = np.random.default_rng(1_000_000 * self.seed + 1000 * self.epoch + index)
+        return self.augment(self.dataset[index], rng)
+
+
 # %% [markdown]
 # ## 4. Repair a stream
 #
@@ -366,6 +383,7 @@ class Augmented(Dataset):
 #
 # - Every epoch gives each record exactly once, in any order, with any number of workers: none, or more than there are files.
 # - The workers share the reading, and no file is opened by two of them.
+# - It stays a stream, and never holds all the records at once.
 # - Workers may be persistent.
 #
 # <details><summary>Hint 1</summary>
@@ -410,6 +428,7 @@ with check(FileStream):
 with check(FileStream):
     for lengths, workers, epochs in [([4, 1, 3, 0, 5], 2, 2), ([3, 2], 3, 1), ([2, 3], 0, 2)]:
         expect.loading.read_once(FileStream, lengths, workers, epochs)
+    expect.loading.read_lazily(FileStream)
 
 
 # %% right="FileStream"
@@ -499,6 +518,17 @@ class FileStream(IterableDataset):
             yield from self.read(file)
 
 
+# %% wrong="FileStream" fails="hidden" says="before giving the first"
+class FileStream(IterableDataset):
+    def __init__(self, files, read):
+        self.files, self.read = files, read
+
+    def __iter__(self):
+        info = get_worker_info()
+        mine = self.files[info.id :: info.num_workers] if info else self.files
+        return iter([record for file in mine for record in self.read(file)])
+
+
 # %% [markdown]
 # ## 5. Resume exactly, in mid-epoch
 #
@@ -511,7 +541,7 @@ class FileStream(IterableDataset):
 # - The loader has no workers, and shuffles with `trainer.loader.generator`. Its dataset draws from the global generators of
 #   NumPy and `random`.
 # - After a kill, repeat at most `save_every` updates. Only files in the folder of `path`, a `pathlib.Path`, survive.
-# - The kill can come at any moment, even while `torch.save` is writing.
+# - The kill can come at any moment, even in the middle of a save.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -846,6 +876,46 @@ def train_resumable(trainer, epochs, path, save_every):
                 state |= {"torch": torch.get_rng_state()}
                 state |= {"numpy": np.random.get_state(), "random": random.getstate()}
                 torch.save(state, path)
+
+
+# %% wrong="train_resumable" fails="hidden" says="Half a checkpoint"
+def train_resumable(trainer, epochs, path, save_every):
+    import pickle
+
+    parts = trainer.model, trainer.optimizer, trainer.scheduler, trainer.scaler
+    done, rng = 0, torch.get_rng_state()
+    if path.exists():
+        done, rng, states = pickle.loads(path.read_bytes())
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    torch.set_rng_state(rng)
+    batches = (batch for _ in range(epochs) for batch in trainer.loader)
+    for count, batch in enumerate(batches, start=1):
+        if count > done:
+            trainer.update(*batch)
+            state = count, torch.get_rng_state(), [part.state_dict() for part in parts]
+            path.write_bytes(pickle.dumps(state))
+
+
+# %% wrong="train_resumable" fails="hidden" says="in one rename"
+def train_resumable(trainer, epochs, path, save_every):
+    import pickle
+
+    parts = trainer.model, trainer.optimizer, trainer.scheduler, trainer.scaler
+    done, rng = 0, torch.get_rng_state()
+    if path.exists():
+        done, rng, states = pickle.loads(path.read_bytes())
+        for part, state in zip(parts, states, strict=True):
+            part.load_state_dict(state)
+    torch.set_rng_state(rng)
+    batches = (batch for _ in range(epochs) for batch in trainer.loader)
+    for count, batch in enumerate(batches, start=1):
+        if count > done:
+            trainer.update(*batch)
+            state = count, torch.get_rng_state(), [part.state_dict() for part in parts]
+            path.with_suffix(".new").write_bytes(pickle.dumps(state))
+            path.unlink(missing_ok=True)
+            path.with_suffix(".new").rename(path)
 
 
 # %% [markdown]

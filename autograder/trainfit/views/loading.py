@@ -33,9 +33,26 @@ def repeats(epochs: Sequence[torch.Tensor], title: str) -> Picture:
     return picture(figure, f"{title}. One row of augmented images for each epoch.")
 
 
+def _in_ticks(spans: Sequence[Span], start: float, tick: float) -> list[tuple[int, int]]:
+    """Each span's start and length. Waits and spans are rounded apart, so delays do not add up."""
+
+    def ticks(seconds: float) -> int:
+        return int(seconds / tick + 0.2)  # mostly down, because a sleep ends late and not early
+
+    bars, clock = [], 0
+    for begin, end in spans:
+        clock += ticks(begin - start)
+        bars.append((clock, ticks(end - begin)))
+        clock, start = clock + ticks(end - begin), end
+    return bars
+
+
 @styled
-def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str) -> Picture:
-    """When each process was busy. The lane called "training" is the model's; the rest load."""
+def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str, tick: float) -> Picture:
+    """When each process was busy, in whole `tick`s of seconds, so that the picture repeats.
+
+    The lane called "training" is the model's; the rest load.
+    """
     heights = [len(lanes) for lanes in runs.values()]
     figure, grid = new_figure(
         1.5 + 0.4 * sum(heights), nrows=len(runs), sharex=True, squeeze=False, height_ratios=heights
@@ -43,12 +60,14 @@ def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str) -> Pi
     for axes, (name, lanes) in zip(grid[:, 0], runs.items(), strict=True):
         start = min(begin for spans in lanes.values() for begin, _ in spans)
         for level, (lane, spans) in enumerate(lanes.items()):
-            bars = [(1000 * (begin - start), 1000 * (end - begin)) for begin, end in spans]
+            bars = [
+                (tick * begin, tick * length) for begin, length in _in_ticks(spans, start, tick)
+            ]
             axes.broken_barh(bars, (level - 0.35, 0.7), **fill_style(int(lane != "training")))
         axes.set_yticks(range(len(lanes)), list(lanes))
         axes.invert_yaxis()
         axes.set_title(name, fontweight="normal")
-    axes.set_xlabel("milliseconds")
+    axes.set_xlabel(f"seconds, in steps of {tick:g}")
     keys = [Patch(label=label, **fill_style(n)) for n, label in enumerate(("training", "loading"))]
     figure.legend(handles=keys, loc="outside right center")
     figure.suptitle(title, x=0.01, ha="left")

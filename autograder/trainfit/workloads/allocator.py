@@ -14,6 +14,7 @@ from trainfit.workloads.seeds import mixed_seed
 Wording = Literal["cached", "reserved", "unallocated"]
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
 
+CONTEXT = 300 * MiB  # what the failing process holds outside PyTorch
 LOOK_ALIKES = (
     "RuntimeError: CUDA error: device-side assert triggered",
     "RuntimeError: CUDA error: out of memory",
@@ -43,7 +44,7 @@ class FullCard:
             return (
                 f"{start}. GPU 0 has a total capacity of {capacity} of which {free} is free. "
                 "Including non-PyTorch memory, this process has "
-                f"{format_bytes(self.live + self.gaps + 300 * MiB)} memory in use. "
+                f"{format_bytes(self.live + self.gaps + CONTEXT)} memory in use. "
                 f"Of the allocated memory {live} is allocated by PyTorch, and {gaps} is reserved "
                 "by PyTorch but unallocated."
             )

@@ -61,11 +61,13 @@ class Files:
 
     def __init__(self, lengths: list[int]) -> None:
         self.lengths = {f"part-{number}": length for number, length in enumerate(lengths)}
+        self.records_read = 0
         self._opened: list[str] = []
 
     def read(self, file: str) -> Iterator[Record]:
         self._opened.append(file)
         for line in range(self.lengths[file]):
+            self.records_read += 1
             yield Record(file, line, _worker(), tuple(self._opened))
 
 

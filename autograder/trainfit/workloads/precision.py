@@ -75,6 +75,18 @@ def observe_formats(call: Callable[[], Any], model: nn.Module | None, **notes: A
     return run
 
 
+@contextmanager
+def _default_format(dtype: torch.dtype) -> Iterator[None]:
+    """Each device has its own default, so relying on it must fail on all of them alike."""
+    device = devices.device().type
+    before = torch.get_autocast_dtype(device)
+    torch.set_autocast_dtype(device, dtype)
+    try:
+        yield
+    finally:
+        torch.set_autocast_dtype(device, before)
+
+
 def _scaler(overflow: bool) -> GradScaler:
     """With `overflow`, the scale leaps far too high for every third update, and then comes back."""
     growth = _LEAP if overflow else 2.0
@@ -121,7 +133,8 @@ class Loop(Procedure):
     def run(self, answer: Callable[..., Any]) -> Run:
         model, loader = self.job.model(), self.job.loader(_ROWS)
         optimizer = torch.optim.SGD(model.parameters(), lr=self.lr)
-        return observe_formats(lambda: answer(model, optimizer, loader), model)
+        with _default_format(torch.float16):
+            return observe_formats(lambda: answer(model, optimizer, loader), model)
 
     def naive(self, *arguments: Any, fault: str = "") -> None:
         model, optimizer, loader = arguments
@@ -158,9 +171,10 @@ class Steps(Procedure):
             scales.append(scaler.get_scale())
             return loss
 
-        return observe_formats(
-            lambda: [*map(step, x.split(_ROWS), y.split(_ROWS))], model, scales=scales
-        )
+        with _default_format(torch.bfloat16):
+            return observe_formats(
+                lambda: [*map(step, x.split(_ROWS), y.split(_ROWS))], model, scales=scales
+            )
 
     def naive(self, *arguments: Any, fault: str = "") -> float:
         model, optimizer, scaler, x, y, max_norm = arguments
@@ -203,7 +217,8 @@ class Epoch(Procedure):
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.7)
         scaler, rates = _scaler(self.overflow), record_rates(optimizer)
         arguments = model, optimizer, scheduler, scaler, loader, self.window, self.max_norm
-        run = observe_formats(lambda: answer(*arguments), model, rates=rates)
+        with _default_format(torch.bfloat16):
+            run = observe_formats(lambda: answer(*arguments), model, rates=rates)
         run.notes.update(
             scheduler_steps=scheduler.last_epoch, scales=[_SAFE_SCALE, scaler.get_scale()]
         )

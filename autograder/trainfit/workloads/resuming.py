@@ -1,8 +1,12 @@
 """A training run that can be killed at any moment, and that notes its state at every update."""
 
+import builtins
 import io
+import os
 import random
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -122,19 +126,23 @@ class Training:
         answer: Callable[..., Any],
         files: dict[Path, bytes],
         kill_after: int | None = None,
-        in_save: bool = False,
+        in_save: int = 0,
     ) -> Attempt:
         """Start in a new folder that holds `files`, so that nothing else can carry over.
 
-        It is killed once it has made `kill_after` updates: at the next one, or in the next save.
+        It is killed once it has made `kill_after` updates: at the next one, or, given `in_save`,
+        at that step of its saving, counted from 1.
         """
         attempt = Attempt()
         most = 2 * self.epochs * self.rows  # a loop that would never end stops here
+        steps, dead = 0, False
 
         def kill() -> None:
-            # Copied now, because a killed process runs no `finally` block.
-            found = (path for path in folder.rglob("*") if path.is_file())
-            attempt.files = {path.relative_to(folder): path.read_bytes() for path in found}
+            nonlocal dead
+            if not dead:  # copied now, because a killed process runs no `finally` block
+                found = (path for path in folder.rglob("*") if path.is_file())
+                attempt.files = {path.relative_to(folder): path.read_bytes() for path in found}
+            dead = True
             raise _Stopped
 
         def before_update(moment: Moment) -> None:
@@ -142,26 +150,60 @@ class Training:
                 kill()
             attempt.moments.append(moment)
 
-        def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kw: Any) -> None:
-            if not in_save or len(attempt.moments) < (kill_after or 0):
-                return original(obj, f, *args, **kw)
-            original(obj, whole := io.BytesIO(), *args, **kw)
-            _write(f, whole.getvalue()[: whole.tell() // 2])
-            attempt.killed_in_save = True
-            return kill()
+        def due() -> bool:
+            nonlocal steps
+            steps += len(attempt.moments) >= (kill_after or 0)
+            if in_save and steps == in_save and not dead:
+                attempt.killed_in_save = True
+                return True
+            return False
 
         trainer = Trainer(self.rows, self.seed, before_update)
-        with TemporaryDirectory(ignore_cleanup_errors=True) as name, wrapped(torch, "save", save):
+        with TemporaryDirectory(ignore_cleanup_errors=True) as name:
             folder = Path(name)
             for path, content in files.items():
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_bytes(content)
             try:
-                answer(trainer, self.epochs, folder / "checkpoint.pt", self.save_every)
+                with _steps_of_saving(due, kill):
+                    answer(trainer, self.epochs, folder / "checkpoint.pt", self.save_every)
                 attempt.end = trainer.state()
             except _Stopped:
                 pass
         return attempt
+
+
+@contextmanager
+def _steps_of_saving(due: Callable[[], bool], kill: Callable[[], None]) -> Iterator[None]:
+    """Offer a kill halfway through `torch.save`, and once a file is emptied, moved or removed."""
+
+    def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(f, io.BytesIO) or not due():
+            return original(obj, f, *args, **kwargs)
+        original(obj, whole := io.BytesIO(), *args, **kwargs)
+        _write(f, whole.getvalue()[: whole.tell() // 2])
+        return kill()
+
+    def open_(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        file = original(*args, **kwargs)
+        if file.writable() and due():
+            file.close()
+            kill()
+        return file
+
+    def change(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        if due():
+            kill()
+
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(torch, "save", save))
+        for module in (builtins, io, sys.modules["__main__"]):  # a notebook has its own `open`
+            if getattr(getattr(module, "open", None), "__name__", None) == "open":
+                stack.enter_context(wrapped(module, "open", open_))
+        for name in ("replace", "rename", "remove", "unlink"):
+            stack.enter_context(wrapped(os, name, change))
+        yield
 
 
 def _write(file: Any, content: bytes) -> None:

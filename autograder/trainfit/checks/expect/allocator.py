@@ -55,11 +55,18 @@ def _misreading(part: str, got: float, card: cases.FullCard) -> tuple[str, str]:
             "'reserved in total' includes the tensors.",
         ),
         ("outside", card.outside + card.free): ("free-as-outside", "Nobody holds the free memory."),
+        ("outside", cases.CONTEXT): (
+            "other-processes-missed",
+            "'This process' leaves out the other processes on the card. Start from the capacity.",
+        ),
     }
     for (where, value), diagnosis in slips.items():
         if where == part and abs(got - value) <= _ROUNDING:
             return diagnosis
-    return "misread", "Each figure has its own unit, and each unit is 1,024 of the one before."
+    return "misread", (
+        "Each figure has its own unit, and each unit is 1,024 of the one before. "
+        "The three parts and the free memory add up to the capacity."
+    )
 
 
 def look_alikes_refused(triage: Callable[[str], Any], messages: Iterable[str]) -> None:
@@ -142,9 +149,9 @@ def reserved_predicted(predict: Callable[[list[int]], Any], sizes: list[int]) ->
         raise NotYet(
             f"For the sizes {sizes[:count]} you predict {format_bytes(got)}, "
             f"and the allocator reserves {format_bytes(card.reserved)}.",
-            f"The last tensor ({format_bytes(size)}) {fate}.",
+            f"The last tensor ({size:,} bytes) {fate}.",
             "Sizes round up to 512 bytes first, and each takes the smallest free block that fits."
-            if count > 1 and (got == before or mistake == "block-not-reused")
+            if size % 512 or got == before or mistake == "block-not-reused"
             else "",
             mistake=mistake,
         )

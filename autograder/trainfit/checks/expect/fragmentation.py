@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from trainfit.checks.block import note_margin
@@ -105,12 +105,23 @@ def batches_fit(plan: Callable[..., Any], lengths: list[int], rows: int) -> None
         "The same seed gave two different plans. Draw from a generator made from `seed`.",
         "not-seeded",
     )
-    longest = {tuple(max(lengths[i] for i in batch) for batch in batches) for batches in epochs}
+    _require_shuffled([[max(lengths[i] for i in batch) for batch in epoch] for epoch in epochs])
+
+
+def _require_shuffled(orders: list[list[int]]) -> None:
+    """In a shuffle, the length turns from rising to falling or back at two steps in three."""
+    rises = [[a < b for a, b in pairwise(order)] for order in orders]
+    turns = [a != b for order in rises for a, b in pairwise(order)]
     that(
-        len(longest) > 1,
-        "Ten seeds gave the same order of lengths, so every epoch would run from one end of the "
-        "data to the other. Shuffle the batches.",
+        sum(turns) >= len(turns) / 3,
+        "Your batches come in long runs of rising or falling length, so the model would see one "
+        "kind of sample at a time. Shuffle the batches.",
         "not-shuffled",
+    )
+    that(
+        len({*map(tuple, orders)}) > 1,
+        f"{len(orders)} seeds gave the same order of batches. Is `seed` used?",
+        "seed-ignored",
     )
 
 

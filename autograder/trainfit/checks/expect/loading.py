@@ -164,6 +164,18 @@ def keyed_samples(wrap: Callable[..., Any], rows: int, seeds: Sequence[int], wor
     )
 
 
+def keys_stay_apart(wrap: Callable[..., Any]) -> None:
+    """A seed such as `1000 * epoch + index` collides only once the dataset outgrows its stride."""
+    strides = {0, *(10**power for power in range(6)), *(2**power for power in range(17))}
+    noise: dict[tuple[int, int, int], float] = {}
+    for seed in (0, 1):
+        wrapped = wrap(range(max(strides) + 1), loading.with_noise, seed)
+        for epoch in (0, 1):
+            wrapped.set_epoch(epoch)
+            noise |= {(seed, epoch, index): wrapped[index].noise for index in sorted(strides)}
+    _require_distinct(noise)
+
+
 def _require_distinct(noise: dict[tuple[int, int, int], float]) -> None:
     first_with: dict[float, tuple[int, int, int]] = {}
     for key, value in noise.items():
@@ -235,6 +247,19 @@ def read_once(
         )
         if workers and epoch == 1:  # later, a worker may rightly be dealt other files
             _require_shared_work(records, min(workers, len(lengths), 2), case)
+
+
+def read_lazily(stream: Callable[..., Any]) -> None:
+    """The first record comes before the last is read. A shuffling buffer may read some ahead."""
+    files = loading.Files([5000] * 4)
+    next(iter(stream(list(files.lengths), files.read)), None)
+    total = sum(files.lengths.values())
+    that(
+        files.records_read < total,
+        f"You read all {total:,} records before giving the first, and they may not fit in memory.\n"
+        "Yield each record as it is read.",
+        "read-in-advance",
+    )
 
 
 def _require_shared_work(records: list[loading.Record], least: int, case: str) -> None:

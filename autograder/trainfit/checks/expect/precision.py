@@ -26,7 +26,7 @@ def computes_in(run: Run, dtype: torch.dtype) -> None:
         if torch.float32 in outputs:
             advice = "The forward pass must be inside an autocast block."
             raise NotYet(measured, advice, mistake="no-autocast")
-        advice = "Name the dtype: the default is float16 on a GPU and bfloat16 on a CPU."
+        advice = "Name the dtype. The default differs between devices, so you cannot rely on it."
         raise NotYet(measured, advice, mistake="wrong-dtype")
     for name, weight in run.after.parameters.items():
         that(
@@ -54,7 +54,9 @@ def same_training(run: Run, oracle: Run) -> None:
         "weights-cast",
     )
     coarse = torch.bfloat16 in run.notes["formats"].outputs
-    same_parameters(run, oracle, _BFLOAT16_TOLERANCE if coarse else _FLOAT16_TOLERANCE)
+    advice = "Are the weights ever cast to 16 bits and back? That rounds small updates away."
+    tolerance = _BFLOAT16_TOLERANCE if coarse else _FLOAT16_TOLERANCE
+    same_parameters(run, oracle, tolerance, advice if coarse else "")
 
 
 def same_losses(run: Run, oracle: Run) -> None:

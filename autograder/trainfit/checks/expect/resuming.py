@@ -10,6 +10,8 @@ from trainfit.checks.expect.values import that
 from trainfit.checks.failures import NotYet
 from trainfit.workloads.resuming import Attempt, Moment, Training
 
+_SAVE_STEPS = 4  # enough to open, write and rename one file, and to start on another
+_IN_SAVE = "in the save "
 _RESTORE_LATE = "Save its state, and restore it after skipping batches, for they draw from it too."
 # Each part of a moment, with what differed and the advice. Causes come before their effects.
 _PARTS = {
@@ -34,16 +36,36 @@ def resumes_exactly(
 ) -> None:
     """Killed after each count of updates in `kills`, the answer retraces the plain run.
 
-    With `in_save`, each kill waits for the next `torch.save`, and leaves half a file.
+    With `in_save`, the kills wait for the next save, and are tried at each of its steps.
     """
     plain = job.uninterrupted()
+    if not in_save:
+        _retraces(answer, job, plain, kills)
+        return
+    for step in range(1, _SAVE_STEPS + 1):
+        try:
+            _retraces(answer, job, plain, kills, step)
+        except NotYet as failure:
+            measured = str(failure).splitlines()[0]
+            if _IN_SAVE not in measured or failure.mistake == "checkpoint-torn":
+                raise
+            advice = (
+                "The kill fell between two steps of your save. Keep everything in one file, and "
+                "let it replace the old one in one rename."
+            )
+            raise NotYet(measured, advice, mistake="checkpoint-torn") from None
+
+
+def _retraces(
+    answer: Callable[..., Any], job: Training, plain: Attempt, kills: Sequence[int], step: int = 0
+) -> None:
     assert plain.end is not None
     wanted = [*plain.moments, plain.end]
     done, story, torn = 0, "In a first run", False
     files: dict[Path, bytes] = {}
     for kill_after in [*kills, None]:
         try:
-            attempt = job.attempt(answer, files, kill_after, in_save and kill_after is not None)
+            attempt = job.attempt(answer, files, kill_after, 0 if kill_after is None else step)
         except Exception as error:
             if not torn:
                 raise
@@ -61,7 +83,7 @@ def resumes_exactly(
             _require_finished(attempt, done, len(plain.moments), story)
             return
         files, torn = attempt.files, attempt.killed_in_save
-        story = f"After a kill {'in the save ' * torn}with {done} updates made"
+        story = f"After a kill {_IN_SAVE * torn}with {done} updates made"
 
 
 def _start(first: Moment, wanted: list[Moment], done: int, save_every: int, story: str) -> int:
