@@ -116,8 +116,8 @@ class _Attempt:
                 raise _Stop(Outcome.NOT_YET, raised if error else missing)
             if error:
                 self._notes.append(raised)
+            kernel.call("verdicts")  # those of the student's own cells do not count
             for cell in self._tests:
-                kernel.call("verdicts")  # those of the student's own cells do not count
                 run = kernel.run(cell.source)
                 self._record(cell, run.outputs, scoring.mark(cell, run, kernel.call("verdicts")))
         except KernelEnded as ended:

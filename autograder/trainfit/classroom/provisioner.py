@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import Empty
 from typing import Any
 
+import zmq
 from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.kernelspec import KernelSpec
@@ -142,6 +143,7 @@ class _Client(AsyncKernelClient):
     """Connects without the heartbeat thread and the fixed waits, which dwarf a warm start."""
 
     def start_channels(self, *_: Any, **__: Any) -> None:
+        self.context.setsockopt(zmq.RECONNECT_IVL, 10)  # ms; the kernel is not listening yet
         super().start_channels(hb=False)
 
     def stop_channels(self) -> None:
