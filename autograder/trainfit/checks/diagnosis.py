@@ -58,9 +58,12 @@ def difference(what: str, got: Tensors, wanted: Tensors, oracle: str, tolerance:
         return f"Your {what} points the right way but is {factor:.{digits}f} times too {side}."
     name, worst = max(error_by_name(got, wanted).items(), key=lambda item: item[1])
     overall = float((mine - theirs).norm() / theirs.norm())
+    differs = f"Your {what} differs from that of {oracle} by"
+    if len(wanted) == 1:
+        return f"{differs} {worst:.1%}, and must be within {tolerance:.1%}."
     return (
-        f"Your {what} differs from that of {oracle} by {overall:.1%} "
-        f"({worst:.1%} in {name}), and must be within {tolerance:.1%}."
+        f"{differs} {overall:.1%} overall and {worst:.1%} in {name}. "
+        f"Each tensor must be within {tolerance:.1%}."
     )
 
 
