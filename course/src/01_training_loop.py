@@ -118,16 +118,15 @@ for epoch in range(1, 21):
         snapshots[f"epoch {epoch}: {accuracy(model):.0%}"] = views.training.regions(model)
 
 assert accuracy(model) > 0.95
-views.training.boundaries(
-    snapshots, x, y, "In the right order, the boundary winds into the spirals"
-)
+title = "In the right order, the boundary winds into the spirals"
+views.training.boundaries(snapshots, x, y, title)
 
 # %% [markdown]
 # ## Move a line, and see
 #
 # To try other orders, here is the same loop with its lines as a list. We clip at a norm of 0.25, low enough to matter.
 #
-# **Predict:** which of the five orders below train *exactly* like the first?
+# **Predict:** which of the five orders below train *exactly* like the usual one?
 
 
 # %%
@@ -196,11 +195,8 @@ views.lines(
 # %%
 def what_if(clear="first", clip="after backward"):
     order = []
-    for place, line in [
-        ("first", "forward"),
-        ("after forward", "backward"),
-        ("after backward", "step"),
-    ]:
+    before = {"first": "forward", "after forward": "backward", "after backward": "step"}
+    for place, line in before.items():
         order += ["clip"] * (clip == place) + ["clear"] * (clear == place) + [line]
     order += ["clip"] * (clip == "last") + ["clear"] * (clear == "last")
     history = train(" ".join(order))
@@ -283,9 +279,8 @@ for training in (True, False):
         changed = not torch.equal(statistics, batch_norm.running_mean)
         assert (random, changed, first.requires_grad) == (training, training, recording)
         setting = f"{'train()' if training else 'eval()':8}{'' if recording else '+ no_grad'}"
-        print(
-            f"{setting:19} random: {random!s:6} changes the model: {changed!s:6} graph: {recording}"
-        )
+        effects = f"random: {random!s:6} changes the model: {changed!s:6} graph: {recording}"
+        print(f"{setting:19} {effects}")
 
 # %% [markdown]
 # The **mode** decides what the layers compute. In training mode dropout is random, and BatchNorm folds each batch into

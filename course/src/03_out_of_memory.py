@@ -34,9 +34,8 @@ def mlp(width=128):
     """With 512 rows, each of its six hidden results takes 256 KiB."""
     torch.manual_seed(0)
     layers = [nn.Linear(64, width), nn.GELU(), nn.Linear(width, width), nn.GELU()]
-    return nn.Sequential(*layers, nn.Linear(width, width), nn.GELU(), nn.Linear(width, 10)).to(
-        device
-    )
+    layers += [nn.Linear(width, width), nn.GELU(), nn.Linear(width, 10)]
+    return nn.Sequential(*layers).to(device)
 
 
 # %% [markdown]
@@ -93,6 +92,11 @@ def trained_loss(model, retain_graph=False):
     return loss
 
 
+def validation_loss(model):
+    trained_loss(model)
+    return F.cross_entropy(model(x_val), y_val)
+
+
 def side_metric(model):
     hidden = model[:-1](x)
     F.cross_entropy(model[-1](hidden), y).backward()
@@ -109,10 +113,7 @@ suspects = {
     "loss.item()": lambda model: trained_loss(model).item(),
     "the loss, after backward": trained_loss,
     "the loss, after retain_graph=True": lambda model: trained_loss(model, retain_graph=True),
-    "a loss that had no backward": lambda model: (
-        trained_loss(model),
-        F.cross_entropy(model(x), y),
-    ),
+    "a loss that had no backward": validation_loss,
     "a metric off to one side": side_metric,
     "features.detach()": features,
     "4 numbers of features.detach()": lambda model: features(model)[0, :4],
@@ -278,9 +279,8 @@ print("gone after %xdel, which removes the notebook's own references too")
 # %%
 def flatten_into_linear():
     image = nn.Unflatten(1, (1, 8, 8)), nn.Conv2d(1, 32, 3, padding=1), nn.GELU(), nn.Flatten()
-    return nn.Sequential(*image, nn.Linear(32 * 8 * 8, 256), nn.GELU(), nn.Linear(256, 10)).to(
-        device
-    )
+    head = nn.Linear(32 * 8 * 8, 256), nn.GELU(), nn.Linear(256, 10)
+    return nn.Sequential(*image, *head).to(device)
 
 
 def train(build, rows, steps=2):
@@ -430,7 +430,7 @@ except RuntimeError as error:
 # ## How to know that it is fixed
 #
 # One good step proves little. Adam makes its state at the *end* of the first step, so the second is the first to run
-# with it on the card.
+# with it on the card. To find the largest batch that fits, give each size at least two steps.
 
 # %%
 one, two, ten = (train(mlp, 512, steps).peak for steps in (1, 2, 10))
@@ -456,9 +456,8 @@ with measure("8MiB") as meter:
             history.append(F.cross_entropy(model(x_val), y_val).item())
         floors.append(meter.current)
         if step % 10 == 0:
-            print(
-                f"step {step}: floor {format_bytes(meter.current)}, peak {format_bytes(meter.peak)}"
-            )
+            floor, peak = format_bytes(meter.current), format_bytes(meter.peak)
+            print(f"step {step}: floor {floor}, peak {peak}")
             if device.type == "cuda":
                 print("  CUDA:", torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated())
 assert len(set(floors)) == 1

@@ -99,7 +99,7 @@ for slope in (2, 3, 5):
 #
 # $$\text{effective batch} = \text{micro-batch} \times \text{accumulation steps} \times \text{workers}$$
 #
-# With one GPU there is one worker, so 512 is 64 rows, 8 times over. Here are two ways to write that. They compute the
+# A worker is a GPU with its own share of the rows. With just one, 512 is 64 rows, 8 times over. Here are two ways to write that. They compute the
 # same gradient.
 #
 # **Predict:** do both fit in 10 MiB?
@@ -319,14 +319,18 @@ views.lines(
 # This loop is right only because 1,536 rows make exactly three windows. **Predict:** what happens to the three extra
 # micro-batches if there are 27?
 
+
 # %%
+def divide_by_eight(model, pieces):
+    for xs, ys in pieces:
+        (F.cross_entropy(model(xs), ys) / 8).backward()
+
+
 stepped_at = [count for count in range(1, 28) if count % 8 == 0]
 print(f"steps after micro-batches {stepped_at}, and {27 - stepped_at[-1]} are left over")
 
 short_window = cut(x[:192], y[:192], 64)
-flushed = gradient(
-    lambda model: [(F.cross_entropy(model(a), b) / 8).backward() for a, b in short_window]
-)
+flushed = gradient(divide_by_eight, short_window)
 share = flushed.norm() / gradient(one_pass, x[:192], y[:192]).norm()
 assert abs(share - 3 / 8) < 1e-3
 print(f"stepping on them anyway, still dividing by 8, gives {share:.3f} of their gradient")
@@ -397,9 +401,8 @@ views.explore(
 for micro_batch in (512, 64):
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    report = (
-        f"micro-batch {micro_batch:3}: meter {format_bytes(on_gpu(adam_update, micro_batch).peak)}"
-    )
+    meter = on_gpu(adam_update, micro_batch)
+    report = f"micro-batch {micro_batch:3}: meter {format_bytes(meter.peak)}"
     if device.type == "cuda":
         report += f", max_memory_allocated {format_bytes(torch.cuda.max_memory_allocated())}"
     print(report)

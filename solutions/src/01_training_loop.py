@@ -157,7 +157,8 @@ def train_step(model, optimizer, x, y, max_norm):
 #
 # - Return the mean cross-entropy over all the samples, in eval mode, as a Python float.
 # - Build no graph.
-# - Leave the model as you found it: the same buffers, and the same mode, whether that was training or eval.
+# - Leave all as you found it, so that training can go on. The model keeps its device, its buffers and its mode,
+#   whether that was training or eval.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -199,6 +200,7 @@ with check(evaluate):
     expect.same_result(run, job.oracle(), "loss")
     expect.no_graph(run)
     expect.modes_kept(run)
+    expect.training.can_train_on(run)
 
 # %% hidden="evaluate" points=2
 with check(evaluate):
@@ -209,6 +211,7 @@ with check(evaluate):
         expect.same_result(run, job.oracle(), "loss")
         expect.no_graph(run)
         expect.modes_kept(run)
+        expect.training.can_train_on(run)
 
 
 # %% right="evaluate"
@@ -260,6 +263,26 @@ def evaluate(model, loader):
     model.eval()
     for x, y in loader:
         total += F.cross_entropy(model(x.to(device)), y, reduction="sum").item()
+    model.train(mode)
+    return total / len(loader.dataset)
+
+
+# %% wrong="evaluate" fails="check" says="Autograd is still off"
+def evaluate(model, loader):
+    device, mode = next(model.parameters()).device, model.training
+    torch.set_grad_enabled(False)
+    x, y = (torch.cat(part).to(device) for part in zip(*loader, strict=True))
+    loss = F.cross_entropy(model.eval()(x), y).item()
+    model.train(mode)
+    return loss
+
+
+# %% wrong="evaluate" fails="check" says="moved the model"
+@torch.no_grad()
+def evaluate(model, loader):
+    mode = model.training
+    model.cpu().eval()
+    total = sum(F.cross_entropy(model(x), y, reduction="sum").item() for x, y in loader)
     model.train(mode)
     return total / len(loader.dataset)
 
@@ -451,14 +474,15 @@ def replace_head(model, optimizer, classes):
 
 # %% check="replace_head" points=1
 with check(replace_head):
-    job = workloads.training.NewHead(classes=4)
-    run = job.run(replace_head)
-    expect.training.usable_head(run)
-    expect.same_parameters(run, job.oracle(), advice="Are the optimizer's settings the same?")
+    for adam in (False, True):
+        job = workloads.training.NewHead(classes=4, adam=adam)
+        run = job.run(replace_head)
+        expect.training.usable_head(run)
+        expect.same_parameters(run, job.oracle(), advice="Are the optimizer's settings the same?")
 
 # %% hidden="replace_head" points=2
 with check(replace_head):
-    for classes, adam in [(3, True), (10, True), (12, False)]:
+    for classes, adam in [(10, True), (12, False)]:
         job = workloads.training.NewHead(classes, adam, seed=classes)
         run = job.run(replace_head)
         expect.training.usable_head(run)
@@ -499,6 +523,20 @@ def replace_head(model, optimizer, classes):
 def replace_head(model, optimizer, classes):
     model.head = nn.Linear(model.head.in_features, classes)
     optimizer.add_param_group({"params": model.head.parameters()})
+    return optimizer
+
+
+# %% wrong="replace_head" fails="check" says="is a generator"
+def replace_head(model, optimizer, classes):
+    model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
+    optimizer.param_groups[0]["params"] = model.parameters()
+    return optimizer
+
+
+# %% wrong="replace_head" fails="check" says="parameters twice"
+def replace_head(model, optimizer, classes):
+    model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
+    optimizer.param_groups[0]["params"].extend(model.parameters())
     return optimizer
 
 
@@ -628,6 +666,23 @@ def fit(model, optimizer, train_loader, val_loader, epochs):
         history.append(F.cross_entropy(model.eval()(x), y).item())
         if history[-1] == min(history):
             best_state = model.state_dict().copy()
+    model.load_state_dict(best_state)
+    return history
+
+
+# %% wrong="fit" fails="check" says="Compare with the best so far"
+def fit(model, optimizer, train_loader, val_loader, epochs):
+    device, history = next(model.parameters()).device, []
+    for epoch in range(epochs):
+        model.train()
+        for x, y in train_loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x.to(device)), y.to(device)).backward()
+            optimizer.step()
+        x, y = (torch.cat(part).to(device) for part in zip(*val_loader, strict=True))
+        history.append(F.cross_entropy(model.eval()(x), y).item())
+        if epoch == 0 or history[-1] < history[-2]:
+            best_state = {name: value.clone() for name, value in model.state_dict().items()}
     model.load_state_dict(best_state)
     return history
 

@@ -40,10 +40,9 @@ def score_tokens(model, loader):
     outputs, total, count = [], 0, 0
     for tokens, targets in loader:
         logits = model(tokens.to(device))
-        total += F.cross_entropy(
-            logits.flatten(0, 1), targets.to(device).flatten(), reduction="sum"
-        )
-        count += targets.numel()
+        targets = targets.to(device).flatten()
+        total += F.cross_entropy(logits.flatten(0, 1), targets, reduction="sum")
+        count += len(targets)
         outputs.append(logits)
     return total.item() / count, torch.cat(outputs).argmax(dim=-1)
 
@@ -56,10 +55,9 @@ def score_tokens(model, loader):
     guesses, total, count = [], 0, 0
     for tokens, targets in loader:
         logits = model(tokens.to(device))
-        total += F.cross_entropy(
-            logits.flatten(0, 1), targets.to(device).flatten(), reduction="sum"
-        )
-        count += targets.numel()
+        targets = targets.to(device).flatten()
+        total += F.cross_entropy(logits.flatten(0, 1), targets, reduction="sum")
+        count += len(targets)
         # The logits are large with or without a graph, so only their argmax outlives the batch.
         guesses.append(logits.argmax(dim=-1))
     return total.item() / count, torch.cat(guesses)
@@ -248,6 +246,15 @@ def sample_outputs(layers, train):
     return samples
 
 
+# %% wrong="sample_outputs" fails="check" says="copy last"
+def sample_outputs(layers, train):
+    samples = []
+    for layer in layers:
+        layer.register_forward_hook(lambda _, x, y: samples.append(y[0, :8].detach().clone()[0]))
+    train()
+    return samples
+
+
 # %% wrong="sample_outputs" fails="check" says="still carry a graph"
 def sample_outputs(layers, train):
     samples = []
@@ -336,19 +343,19 @@ def backward_truncated(model, tokens, targets, window):
 
 # %% check="backward_truncated" points=1
 with check(backward_truncated):
-    job = workloads.leaks.LongSequence(length=24, window=3)
+    job = workloads.leaks.LongSequence(length=24, window=8)
     run = job.run(backward_truncated)
-    advice = "Earlier windows' graphs are still alive. Does the state, or a loss, lead to them?"
-    expect.peak_below(run, 1.8, of=job.one_window(), advice=advice, mistake="graphs-kept")
+    advice = "Earlier graphs are still alive. Is one retained, or waiting for its backward?"
+    expect.peak_below(run, 1.35, of=job.one_window(), advice=advice, mistake="graphs-kept")
     expect.same_gradients(run, job.oracle())
 
 # %% hidden="backward_truncated" points=2
 with check(backward_truncated):
-    advice = "Earlier windows' graphs are still alive. Does the state, or a loss, lead to them?"
-    for length, window in [(26, 4), (3, 8)]:
+    advice = "Earlier graphs are still alive. Is one retained, or waiting for its backward?"
+    for length, window in [(27, 8), (3, 8)]:
         job = workloads.leaks.LongSequence(length, window, seed=length)
         run = job.run(backward_truncated)
-        expect.peak_below(run, 1.8, of=job.one_window(), advice=advice, mistake="graphs-kept")
+        expect.peak_below(run, 1.35, of=job.one_window(), advice=advice, mistake="graphs-kept")
         expect.same_gradients(run, job.oracle())
 
 
@@ -387,6 +394,16 @@ def backward_truncated(model, tokens, targets, window):
         total = total + F.cross_entropy(logits.mT, y, reduction="sum")
         state = h.detach(), c.detach()
     (total / targets.numel()).backward()
+
+
+# %% wrong="backward_truncated" fails="check" says="Is one retained"
+def backward_truncated(model, tokens, targets, window):
+    state = None
+    for x, y in zip(tokens.split(window, dim=1), targets.split(window, dim=1), strict=True):
+        logits, state = model(x, state)
+        loss = F.cross_entropy(logits.flatten(0, 1), y.flatten(), reduction="sum")
+        (loss / targets.numel()).backward(retain_graph=True)
+        state = tuple(part.detach() for part in state)
 
 
 # %% wrong="backward_truncated" fails="hidden" says="never reached your gradient"
@@ -580,7 +597,7 @@ def largest_batch(model, make_optimizer, make_batch, limit):
 #
 # - Make exactly one update, on the mean cross-entropy of the **whole batch**. Every `.grad` starts as `None`.
 # - Try the whole batch first. Each time that forward or backward runs out of memory, halve the pieces and start
-#   again. End with the largest of those sizes that fits on an empty card.
+#   again. A failed attempt must leave nothing on the card, so that the first size that can fit does.
 # - If one row does not fit, raise `torch.OutOfMemoryError`. Let every other error through at once. In both cases,
 #   take no step.
 #

@@ -3,7 +3,7 @@
 #
 # Five exercises, about an hour, after [the lesson](../../course/04_accumulation.ipynb).
 # Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
-# Every check compares your answer with the plain big batch, and most measure its peak memory too.
+# Most checks compare your answer with the plain big batch, and measure its peak memory too.
 
 # %%
 import torch
@@ -56,11 +56,15 @@ with check(accumulate):
 
 # %% hidden="accumulate" points=2
 with check(accumulate):
+    advice = (
+        "Only one piece's graph should be alive at a time, so retain none. "
+        "And split(n) makes pieces of n rows, where chunk(n) makes n pieces."
+    )
     for rows, micro_batch in [(41, 8), (30, 4), (5, 16), (3, 1)]:
         job = workloads.classifier(rows=rows, seed=rows)
         run = job.run(accumulate, micro_batch=micro_batch)
         expect.same_gradients(run, job.full_batch())
-        expect.peak_below(run, 1.6, of=job.rows(max(micro_batch, 2)).full_batch())
+        expect.peak_below(run, 1.6, of=job.rows(max(micro_batch, 2)).full_batch(), advice=advice)
 
 
 # %% right="accumulate"
@@ -117,6 +121,12 @@ def accumulate(model, x, y, micro_batch):
         losses[-1].backward(retain_graph=True)
 
 
+# %% wrong="accumulate" fails="hidden" says="chunk(n) makes n pieces"
+def accumulate(model, x, y, micro_batch):
+    for xs, ys in zip(x.chunk(micro_batch), y.chunk(micro_batch), strict=True):
+        (F.cross_entropy(model(xs), ys, reduction="sum") / len(x)).backward()
+
+
 # %% wrong="accumulate" fails="hidden" says="mean of means"
 def accumulate(model, x, y, micro_batch):
     pieces = list(zip(x.split(micro_batch), y.split(micro_batch), strict=True))
@@ -137,7 +147,7 @@ def accumulate(model, x, y, micro_batch):
 # A recipe fixes the effective batch, and your card fixes the memory. Write
 # `plan_accumulation(effective_batch, workers, budget, peak_of)`, which returns the integers `(micro_batch, steps)`.
 #
-# - `micro_batch * steps * workers` must equal `effective_batch` exactly.
+# - `micro_batch * steps * workers` must equal `effective_batch` exactly. Each worker is a GPU with its own rows.
 # - `peak_of(rows)` measures one worker's peak in bytes at that micro-batch, and never falls as `rows` rises.
 #   A micro-batch fits if its peak is at most `budget`.
 # - Of the plans that fit, return the one with the largest micro-batch. If there is none, raise `ValueError`.
@@ -182,7 +192,7 @@ with check(plan_accumulation):
 with check(plan_accumulation):
     peak_of = workloads.accumulation.peak_meter()
     for effective_batch, workers, budget in [
-        (120, 2, peak_of(19)),
+        (120, 2, peak_of(25)),
         (96, 4, peak_of(12)),
         (24, 2, peak_of(40)),
         (37, 1, peak_of(30)),
@@ -227,6 +237,14 @@ def plan_accumulation(effective_batch, workers, budget, peak_of):
 def plan_accumulation(effective_batch, workers, budget, peak_of):
     share = effective_batch // workers
     micro_batch = max(n for n in range(1, budget // peak_of(1) + 1) if share % n == 0)
+    return micro_batch, share // micro_batch
+
+
+# %% wrong="plan_accumulation" fails="hidden" says="a micro-batch of 20 is exact too"
+def plan_accumulation(effective_batch, workers, budget, peak_of):
+    micro_batch = share = effective_batch // workers
+    while peak_of(micro_batch) > budget or share % micro_batch:
+        micro_batch //= 2
     return micro_batch, share // micro_batch
 
 
@@ -279,7 +297,7 @@ def accumulate_tokens(model, tokens, targets, micro_batch):
 with check(accumulate_tokens):
     job = workloads.language_model(lengths=[96, 90, 80, 72, 40, 33, 30, 21, 9, 8, 6, 5, 4, 3, 2, 2])
     run = job.run(accumulate_tokens, micro_batch=2)
-    expect.same_gradients(run, job.full_batch())
+    expect.same_gradients(run, job.full_batch(), advice="Does each real token count exactly once?")
     expect.peak_below(run, 0.4, of=job.full_batch())
 
 # %% hidden="accumulate_tokens" points=2
@@ -291,7 +309,8 @@ with check(accumulate_tokens):
     ]:
         job = workloads.language_model(lengths, vocabulary=40, seed=micro_batch)
         run = job.run(accumulate_tokens, micro_batch=micro_batch)
-        expect.same_gradients(run, job.full_batch())
+        advice = "Count every real token once, even after an empty piece."
+        expect.same_gradients(run, job.full_batch(), advice=advice)
         expect.peak_below(run, 1.7, of=job.rows(micro_batch).full_batch())
 
 
@@ -346,7 +365,7 @@ def accumulate_tokens(model, tokens, targets, micro_batch):
 # `accumulate_frozen(model, x, y, micro_batch)`: exercise 1 again, with its memory limit, and with those statistics frozen.
 #
 # - Every BatchNorm layer (1d, 2d or 3d, at any depth) normalises with its running statistics, and leaves them unchanged.
-# - Its weight and bias still get gradients, and every other layer stays as it is: dropout stays on.
+# - Its weight and bias still get gradients, and every other layer runs in the mode that it came in, dropout included.
 # - When you return, each layer is in the mode in which you found it. Some may have come in eval mode.
 #
 # <details><summary>Hint 1</summary>
@@ -432,6 +451,17 @@ def accumulate_frozen(model, x, y, micro_batch):
     for xs, ys in zip(x.split(micro_batch), y.split(micro_batch), strict=True):
         (F.cross_entropy(model(xs), ys, reduction="sum") / len(x)).backward()
     model.train()
+
+
+# %% wrong="accumulate_frozen" fails="hidden" says="you switched it on"
+def accumulate_frozen(model, x, y, micro_batch):
+    modes = {module: module.training for module in model.modules()}
+    for module in modes:
+        module.training = not hasattr(module, "running_mean")
+    for xs, ys in zip(x.split(micro_batch), y.split(micro_batch), strict=True):
+        (F.cross_entropy(model(xs), ys, reduction="sum") / len(x)).backward()
+    for module, training in modes.items():
+        module.training = training
 
 
 # %% wrong="accumulate_frozen" fails="hidden" says="was left in training mode"

@@ -52,11 +52,20 @@ class Normalised(Job):
             "That is the gradient with dropout switched off. model.eval() reaches every layer, "
             "and only BatchNorm should change."
         )
-        run.suspects.append(Suspect("dropout-off", dropout_off, lambda: self._pass(nn.Module)))
+        thawed = (
+            "A dropout layer came in eval mode, and you switched it on. model.train() reaches "
+            "every layer, and only BatchNorm should change."
+        )
+        run.suspects += [
+            Suspect("dropout-off", dropout_off, lambda: self._pass(nn.Module)),
+            Suspect("dropout-on", thawed, lambda: self._pass(_NORMS, others_train=True)),
+        ]
         return run
 
-    def _pass(self, in_eval: Any) -> Run:
+    def _pass(self, in_eval: Any, others_train: bool = False) -> Run:
         def one_pass(model: nn.Module, x: torch.Tensor, y: torch.Tensor) -> None:
+            if others_train:
+                model.train()
             for module in model.modules():
                 if isinstance(module, in_eval):
                     module.eval()
@@ -70,7 +79,7 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def normalised(rows: int, mixed: bool = False, seed: int = 0) -> Normalised:
-    """Images and a small CNN. `mixed` adds the other kinds of BatchNorm, and freezes one."""
+    """A small CNN. `mixed` adds the other kinds of BatchNorm, and layers in eval mode."""
     with seeded(seed):
         stages = [
             nn.Sequential(nn.Conv2d(inputs, 8, 3, padding=1), nn.BatchNorm2d(8), nn.GELU())
@@ -80,6 +89,7 @@ def normalised(rows: int, mixed: bool = False, seed: int = 0) -> Normalised:
         if mixed:
             volume = [nn.Unflatten(1, (4, 2, 2, 2)), nn.BatchNorm3d(4), nn.Flatten()]
             body += [*volume, nn.Linear(32, 32), nn.BatchNorm1d(32), nn.GELU()]
+            body += [models.FixedDropout(0.5).eval()]
         model = models.with_head(body, 32)
         for module in model.modules():
             if isinstance(module, _NORMS):

@@ -17,6 +17,7 @@ from trainfit.workloads.oracles import device_of
 from trainfit.workloads.runs import Run, Suspect, meter_alone, observe
 from trainfit.workloads.seeds import seeded
 
+_SHORTFALL = 12 * 2**10  # far less than a row, and enough to show in a message
 _MOST_PASSES = 1000  # far more than any search or retry needs
 
 
@@ -25,11 +26,12 @@ class Passes:
 
     def __init__(self, model: nn.Module) -> None:
         self.rows: list[int] = []
-        self.inside_handler = False
+        self.inside_handler = self.in_eval_mode = False
 
-        def note(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        def note(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
             self.rows.append(len(inputs[0]))
             self.inside_handler |= isinstance(sys.exception(), torch.OutOfMemoryError)
+            self.in_eval_mode |= not module.training
             if len(self.rows) > _MOST_PASSES:
                 raise TimeoutError(f"The model has run {_MOST_PASSES} times. When do you give up?")
 
@@ -47,7 +49,7 @@ class Search:
             body += [nn.Linear(64, 192), nn.GELU()]
             self._prototype = models.with_head(body, 192)
         self.best, self.limit = min(fits, limit), limit
-        self.budget = self.peak(fits + 1) - 1
+        self.budget = self.peak(fits + 1) - _SHORTFALL
 
     def peak(self, rows: int, steps: int = 2) -> int:
         """The peak of training with so many rows. With no steps, that of a forward pass."""
@@ -66,11 +68,12 @@ class Search:
 
     def run(self, answer: Callable[..., Any]) -> Run:
         model = self._model()
-        Passes(model)
+        passes = Passes(model)
         make_batch = partial(self._batch, device_of(model))
-        return observe(
-            lambda: answer(model, _adam, make_batch, self.limit), model, budget=self.budget
-        )
+        call = partial(answer, model, _adam, make_batch, self.limit)
+        run = observe(call, model, budget=self.budget)
+        run.notes["passes"] = passes
+        return run
 
     def _model(self) -> nn.Module:
         return copy.deepcopy(self._prototype).to(devices.device())

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -46,6 +46,11 @@ def _mean_over_rows(model: nn.Module, loader: Any, by_batch: bool = False) -> fl
     return sum(loss * weight for loss, weight in weighted) / sum(w for _, w in weighted)
 
 
+def _last_dip(losses: list[float], ratio: float = 1.0) -> int:
+    """The last epoch whose loss is below `ratio` times that of the epoch before."""
+    return max((k for k in range(1, len(losses)) if losses[k] < ratio * losses[k - 1]), default=0)
+
+
 class Steps(Procedure):
     """Calls `answer(model, optimizer, x, y, max_norm)` on several batches, and lists the results.
 
@@ -64,7 +69,11 @@ class Steps(Procedure):
             "norm of all the gradients together."
         ),
         "clipped-by-value": "You clipped each element. The limit is on the global norm.",
-        "sum-not-mean": "You used the sum of the rows' losses, and the mean is wanted.",
+        "sum-not-mean": (
+            "Your gradients are too large before clipping. Either you used the sum of the rows' "
+            "losses and not the mean, or you also scale small gradients up to max_norm."
+        ),
+        "softmax-twice": "cross_entropy takes the raw logits. It applies the softmax itself.",
         "loss-after-update": "That is the loss after the update. Return the one from before.",
     }
 
@@ -85,7 +94,8 @@ class Steps(Procedure):
         model, optimizer, x, y, max_norm = arguments
         if fault != "gradients-never-cleared":
             optimizer.zero_grad()
-        loss = mean_loss(model, x, y) * (len(y) if fault == "sum-not-mean" else 1)
+        scores = nn.Sequential(model, nn.Softmax(dim=1)) if fault == "softmax-twice" else model
+        loss = mean_loss(scores, x, y) * (len(y) if fault == "sum-not-mean" else 1)
         loss.backward()
         if fault == "clipped-per-tensor":
             for parameter in model.parameters():
@@ -121,7 +131,17 @@ class Evaluation(Procedure):
 
     def run(self, answer: Callable[..., Any]) -> Run:
         model, loader = self.job.model(), self.job.loader(self.batch_size)
-        return observe(lambda: answer(model, loader), model)
+        notes = {}
+
+        def evaluate() -> Any:
+            device = device_of(model)
+            result = answer(model, loader)
+            notes.update(moved=device_of(model) != device, recording=torch.is_grad_enabled())
+            return result
+
+        run = observe(evaluate, model)
+        run.notes.update(notes)
+        return run
 
     def naive(self, *arguments: Any, fault: str = "") -> float:
         model, loader = arguments
@@ -226,6 +246,18 @@ class NewHead(Procedure):
             )
         if not isinstance(returned, torch.optim.Optimizer):
             return f"You returned {type(returned).__name__}. Return the optimizer to train with."
+        groups = [group["params"] for group in returned.param_groups]
+        if any(isinstance(group, Iterator) for group in groups):
+            return (
+                'A group\'s "params" is a generator, which the first step would use up. '
+                "Make a list of it."
+            )
+        held = [id(parameter) for group in groups for parameter in group]
+        if repeats := len(held) - len(set(held)):
+            return (
+                f"The optimizer holds {repeats} parameters twice, and would update each twice in "
+                "a step. It had the body's already."
+            )
         return ""
 
     def naive(self, *arguments: Any, fault: str = "") -> torch.optim.Optimizer:
@@ -259,6 +291,9 @@ class Fit(Procedure):
             "The model ends with the last epoch's weights, not the best's. Either the saved "
             "state_dict still shares its tensors with the model, or a worse epoch replaced it."
         ),
+        "best-is-only-better": (
+            "You kept the last epoch that beat the one before it. Compare with the best so far."
+        ),
         "buffers-not-restored": (
             "The weights are the best epoch's, but BatchNorm's statistics are the last epoch's."
         ),
@@ -266,19 +301,28 @@ class Fit(Procedure):
 
     def __init__(self, epochs: int, training: bool = True, seed: int = 0) -> None:
         self.epochs = epochs
-        # Only data whose best epoch is clearly in the middle can tell best from first or last.
+        # Only data whose best epoch is clearly in the middle can tell best from first or last,
+        # and only a later dip can tell best from better than the epoch before.
         for attempt in itertools.count(1000 * seed):
             self.job = _job(76, attempt, modal=True)
             self.job.prototype.train(training)
             losses = self.naive(*self._arguments())
             best, runner_up = sorted(losses)[:2]
-            if 0 < losses.index(best) < epochs - 1 and runner_up > 1.005 * best:
+            if 0 < losses.index(best) < _last_dip(losses, 0.998) and runner_up > 1.002 * best:
                 break
 
     def _arguments(self) -> tuple[Any, ...]:
         model = self.job.model()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.15, momentum=0.5)
         loaders = self.job.rows(32).loader(16), self.job.rows(44, start=32).loader(32)
+        updates = itertools.count()
+
+        def rally(optimizer: Any, *_: Any) -> None:
+            """Weight decay in one late epoch, which then improves without being the best."""
+            epoch = next(updates) // len(loaders[0])
+            optimizer.param_groups[0]["weight_decay"] = 0.06 * (epoch == self.epochs - 3)
+
+        optimizer.register_step_pre_hook(rally)
         return model, optimizer, *loaders, self.epochs
 
     def run(self, answer: Callable[..., Any]) -> Run:
@@ -303,7 +347,8 @@ class Fit(Procedure):
             model.train(fault == "validated-in-training-mode")
             losses.append(_mean_over_rows(model, val_loader, by_batch=fault == "mean-of-means"))
             states.append(copy.deepcopy(model.state_dict()))
-        best = states[-1 if fault == "last-weights-kept" else losses.index(min(losses))]
+        wrong_epoch = {"last-weights-kept": -1, "best-is-only-better": _last_dip(losses)}
+        best = states[wrong_epoch.get(fault, losses.index(min(losses)))]
         if fault == "buffers-not-restored":
             best = best | {name: states[-1][name] for name, _ in model.named_buffers()}
         model.load_state_dict(best)

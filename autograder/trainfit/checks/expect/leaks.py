@@ -4,10 +4,12 @@ import torch
 
 from trainfit.checks.expect.budgets import peak_below
 from trainfit.checks.expect.values import same_result, that
+from trainfit.units import format_bytes
 from trainfit.workloads.leaks import TrainingFailed
 from trainfit.workloads.runs import Run
 
 _TIE = 1e-4  # logits this close may change places with the batch size or the device
+_SPARE_ROOM = 4  # a buffer that the samples share need not be full
 
 
 def same_scores(run: Run, oracle: Run, logits: torch.Tensor) -> None:
@@ -57,6 +59,16 @@ def small_samples(run: Run, oracle: Run, unwatched: Run, ratio: float) -> None:
     )
     advice = "Each sample holds a whole output. A slice is a view, even after detach(): copy it."
     peak_below(run, ratio, of=unwatched, advice=advice, mistake="slice-holds-storage")
+    # A smaller leak stays within the budget for these few steps, and not for a real run.
+    storages = (sample.untyped_storage() for sample in got)
+    held = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    shown = sum(sample.nbytes for sample in got)
+    that(
+        held <= _SPARE_ROOM * shown,
+        f"Your samples show {format_bytes(shown)} and hold {format_bytes(held)}.\n"
+        "A slice of a copy keeps the whole copy. Slice first, and copy last.",
+        "slice-holds-storage",
+    )
 
 
 def hooks_removed(run: Run) -> None:

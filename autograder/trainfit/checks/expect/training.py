@@ -1,4 +1,4 @@
-"""Expectations on schedules and optimizers."""
+"""Expectations on schedules, evaluation and optimizers."""
 
 import math
 
@@ -36,8 +36,23 @@ def same_schedule(run: Run, oracle: Run, advice: str = "") -> None:
     )
 
 
+def can_train_on(run: Run) -> None:
+    """After an evaluation, the model is on its device and autograd is recording."""
+    that(
+        not run.notes["moved"],
+        "You moved the model to the host, and left it there. Move each batch to the model.",
+        "model-moved",
+    )
+    that(
+        run.notes["recording"],
+        "Autograd is still off after you return, so the caller's next backward would raise.\n"
+        "`with torch.no_grad():` switches it back on when the block ends.",
+        "autograd-left-off",
+    )
+
+
 def usable_head(run: Run) -> None:
-    """The answer left a head of the right shape, and returned an optimizer."""
+    """The answer left a head of the right shape, and returned an optimizer that can train it."""
     that("unusable" not in run.notes, run.notes.get("unusable", ""), "unusable-head")
 
 
