@@ -194,7 +194,8 @@ assert sum(map(len, forgot["epoch 0"])) == 22
 views.distributed.shares(forgot, "Without set_epoch, every epoch is the first one again")
 
 # %% [markdown]
-# No. The shuffle depends on the seed and the epoch, and the sampler does not count epochs. You must tell it.
+# No. The shuffle depends on the seed and the epoch, and the sampler does not count epochs. Call
+# `sampler.set_epoch(epoch)` before each one.
 #
 # Now look at the red boxes. Two ranks cannot split 21 rows equally, so the sampler **repeats a row**. In training that
 # is harmless and necessary, as you will see when we come to hangs. In validation it counts some rows twice, so your

@@ -265,8 +265,8 @@ assert torch.equal(loaded, deep_mlp(width=64, depth=1)[0].weight.cpu()) and mome
 print("saved by two ranks, loaded by three. A new optimizer's state:", moments)
 
 # %% [markdown]
-# It cannot. Each local norm is too small, and by a different amount, so clipping by it both clips too little and turns
-# the gradient. Functions that are given the DTensors themselves do the communication for you.
+# It cannot. Each local norm is too small, so clipping by it clips too little. Where the ranks' norms differ, it turns
+# the gradient as well. Functions that are given the DTensors themselves do the communication for you.
 #
 # That cell also saved the model with `torch.distributed.checkpoint`, or **DCP**. Every rank calls `dcp.save` and writes
 # its own shards, and any number of ranks can load them. But `dcp.load` works *in place*: it fills the tensors that you
@@ -275,6 +275,9 @@ print("saved by two ranks, loaded by three. A new optimizer's state:", moments)
 #
 # - `get_state_dict(model, optimizer)` returns the model's state and the optimizer's, creating the moments if need be;
 # - `set_state_dict(model, optimizer, model_state_dict=..., optim_state_dict=...)` puts loaded ones back.
+#
+# The moments are created by a step on zero gradients, which AdamW counts. So on a new optimizer, call
+# `get_state_dict` only when you are about to load.
 #
 # Older code uses the wrapper class now called FSDP1. Its `FULL_SHARD` is stage 3, and `SHARD_GRAD_OP` stage 2. It
 # shards one flat vector per unit, and you must clip with its own `clip_grad_norm_` method. Prefer `fully_shard`.
@@ -301,8 +304,9 @@ print(f"FULL_SHARD leaves rank 0 with {mine:,} of {whole:,} elements")
 # output on. Only the activations at the cuts travel, so it suits slow links between machines. Cut so that the stages
 # are even, because the fullest one runs out of memory and the slowest one sets the pace.
 #
-# The trouble is that stage 1 has nothing to do until stage 0 has finished. That waiting is the **bubble**. The cure is
-# micro-batches, and a **schedule** says in what order their passes run:
+# These stages are unrelated to ZeRO's. The trouble with them is that each has nothing to do until the one before has
+# finished. That waiting is the **bubble**. The cure is micro-batches, and a **schedule** says in what order their
+# passes run:
 #
 # - **GPipe** runs every forward, then every backward.
 # - **1F1B** fills the pipeline, then alternates one forward with one backward.
@@ -371,7 +375,8 @@ views.timelines({f"Stage 0, {name}": usage for name, usage in first_stage.items(
 # GPipe holds the activations of all six micro-batches: it is the staircase of [lesson 04](04_accumulation.ipynb).
 # 1F1B holds at most as many as there are stages. Both gave the single process's gradient, because the schedule
 # divides by the number of micro-batches for you. That is right for a *mean* loss over equal pieces. A middle stage,
-# if you have one, calls `schedule.step()` with nothing.
+# if you have one, calls `schedule.step()` with nothing. Only the last stage calls `loss_fn`, but give it to them all:
+# a schedule without one runs no backward.
 #
 # ## Splitting one layer
 #

@@ -25,10 +25,11 @@ from trainfit import check, expect, workloads
 # This generator feeds a training loop with `(epoch, batch)` pairs. It was written for one process. Repair
 # `shard_epochs(dataset, batch_size, epochs, seed)` for any number of ranks, which all get the same arguments.
 #
-# - In each epoch the ranks together see every row. Fewer rows than there are ranks may be seen twice.
+# - In each epoch the ranks together see every row. To even out the shares you may repeat a few, but fewer than
+#   there are ranks.
 # - Every rank gets the same number of batches. All but its last hold `batch_size` rows.
 # - Each epoch is shuffled anew, so a rank's rows change from epoch to epoch.
-# - The order depends on `seed`, and not on torch's global generator, which differs from rank to rank.
+# - The order depends on `seed`, and not on torch's global generator, from which training draws differently on each rank.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -96,6 +97,17 @@ def shard_epochs(dataset, batch_size, epochs, seed):
     for epoch in range(epochs):
         sampler.set_epoch(epoch)
         for batch in DataLoader(dataset, batch_size, sampler=sampler):
+            yield epoch, batch
+
+
+# %% wrong="shard_epochs" fails="check" says="generator of their own"
+def shard_epochs(dataset, batch_size, epochs, seed):
+    torch.manual_seed(seed)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for epoch in range(epochs):
+        order = torch.randperm(len(dataset)).tolist()
+        order += order[: -len(order) % size]
+        for batch in DataLoader(Subset(dataset, order[rank::size]), batch_size):
             yield epoch, batch
 
 
@@ -484,7 +496,7 @@ def run_packed(rnn, x, lengths):
 # - On every rank, leave in `.grad` the gradient of the mean cross-entropy over **all the real tokens of all the
 #   ranks**. Take no optimizer step.
 # - Exchange the gradients **once**. Collectives on a few numbers are free, and their tensors must be on the device.
-# - Use about the memory of one micro-batch.
+# - Use at most twice the memory of one micro-batch.
 # - Ranks may hold different numbers of micro-batches, at least one each. Some may be nothing but padding.
 #
 # <details><summary>Hint 1</summary>

@@ -74,6 +74,7 @@ with check(split_stages):
         ([32] * 7, [0, 1, 2, 3], 2),
         ([8, 8, 8, 300], [], 4),
         ([30, 20, 40, 10, 50, 30, 30, 20, 10], [], 4),
+        ([60, 30, 20, 50, 60, 10], [], 3),
         ([8, 8], [], 1),
     ]:
         model = workloads.sharding.stack(widths, half)
@@ -115,6 +116,19 @@ def split_stages(model, stages):
     ]
     best = min(splits, key=lambda split: max(sum(sizes[start:end]) for start, end in split))
     return [model[start:end] for start, end in best]
+
+
+# %% wrong="split_stages" fails="hidden" says="most even split"
+def split_stages(model, stages):
+    def spread(parts):
+        sizes = [sum(p.nbytes for p in part.parameters()) for part in parts]
+        return max(sizes) - min(sizes)
+
+    splits = [
+        [model[start:end] for start, end in itertools.pairwise([0, *cuts, len(model)])]
+        for cuts in itertools.combinations(range(1, len(model)), stages - 1)
+    ]
+    return min(splits, key=spread)
 
 
 # %% [markdown]
@@ -496,7 +510,7 @@ with check(train_sharded):
 
 # %% hidden="train_sharded" points=2
 with check(train_sharded):
-    job = workloads.sharding.Resume(size=3, resumed_size=2, max_norm=0.5)
+    job = workloads.sharding.Resume(size=3, resumed_size=2, max_norm=3.0, spike=10)
     expect.sharding.resumes(train_sharded, job)
 
 
@@ -566,6 +580,23 @@ def train_sharded(model, optimizer, batches, max_norm, folder):
         optimizer.step()
     if dist.get_rank() == 0:
         dcp.save(model.state_dict(), checkpoint_id=folder)
+
+
+# %% wrong="train_sharded" fails="hidden" says="only ever shrinks"
+def train_sharded(model, optimizer, batches, max_norm, folder):
+    if os.listdir(folder):
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        norm = nn.utils.get_total_norm([p.grad for p in model.parameters()]).full_tensor()
+        for p in model.parameters():
+            p.grad.to_local().mul_(max_norm / norm)
+        optimizer.step()
+    weights, moments = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=folder)
 
 
 # %% wrong="train_sharded" fails="hidden" says="must match the size"

@@ -1,6 +1,6 @@
 """The jobs of the sheet on data parallelism."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -35,7 +35,16 @@ class Epochs:
         """This rank's (epoch, rows of a batch) pairs, with seed 5, seed 5 again, and seed 60."""
         dataset = TensorDataset(torch.randn(self.rows, 2), torch.arange(self.rows))
         streams = (answer(dataset, self.batch_size, self.epochs, seed) for seed in (5, 5, 60))
-        return [[(epoch, batch[1].tolist()) for epoch, batch in stream] for stream in streams]
+        return [_consume(stream) for stream in streams]
+
+
+def _consume(stream: Iterable[tuple[int, Batch]]) -> list[tuple[int, list[int]]]:
+    """Between batches, draw from the global generator as training does: unequally on each rank."""
+    pairs = []
+    for epoch, batch in stream:
+        pairs.append((epoch, batch[1].tolist()))
+        torch.rand(1 + dist.get_rank())
+    return pairs
 
 
 class _Shift(nn.Module):

@@ -1,5 +1,6 @@
 """The jobs of the sheet on pipelines and sharding."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -129,6 +130,7 @@ class ShardedState(RankJob):
     label: ClassVar[str] = "plain AdamW"
     faults: ClassVar[dict[str, str]] = {
         "state-lost": "Each step started without moments. Build the inner optimizer once.",
+        "no-decay": "The weights did not decay. AdamW's default weight_decay is 0.01, Adam's is 0.",
     }
 
     def model(self) -> nn.Module:
@@ -147,7 +149,9 @@ class ShardedState(RankJob):
         return replace(run, result=None, notes={"shortcuts": shortcuts, "stale": run.result[1]})
 
     def naive(self, model: nn.Module, fault: str) -> Any:
-        return self._train(model, torch.optim.AdamW, fault)
+        return self._train(
+            model, torch.optim.Adam if fault == "no-decay" else torch.optim.AdamW, fault
+        )
 
     def _train(self, model: nn.Module, build: Callable[..., Any], fault: str = "") -> Any:
         optimizer = build(list(model.parameters()), self.lr)
@@ -194,10 +198,15 @@ class Resume(RankJob):
 
     resumed_size: int = 2
     max_norm: float = 0.25
+    spike: float = 1  # scales every other batch, so that some gradients need clipping and some not
     sittings: ClassVar[tuple[range, range]] = (range(2), range(2, 4))
     label: ClassVar[str] = "one process that never stopped"
     faults: ClassVar[dict[str, str]] = {
         "not-clipped": "Nothing was clipped.",
+        "scaled-up": "A gradient whose norm was below max_norm was scaled up to it. Clipping only "
+        "ever shrinks.",
+        "step-miscounted": "AdamW has counted one step too many. get_state_dict creates a new "
+        "optimizer's moments by taking an empty step, so call it only to load or to save.",
         "clipped-by-shard": "Each rank clipped by the norm of its own shards. The global norm "
         "needs every rank's.",
         "momentum-lost": "The weights came back, but not the optimizer's state. A new optimizer "
@@ -213,13 +222,19 @@ class Resume(RankJob):
         for unit in (*model.blocks, model):
             fully_shard(unit, mesh=mesh)
         steps = self.sittings[sitting]
-        batches = [_batch(step, dist.get_rank(), mesh.size()) for step in steps]
-        answer(model, self._optimizer(model), batches, self.max_norm, folder)
+        batches = [self._batch(step, dist.get_rank(), mesh.size()) for step in steps]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected an existing checkpoint")  # as the task asks
+            answer(model, self._optimizer(model), batches, self.max_norm, folder)
         # Only the outcome is judged, and it is measured from where the first sitting began.
         return replace(observe(lambda: None, model), before=state_of(self.model()))
 
     def naive(self, model: nn.Module, fault: str) -> None:
         optimizer = self._optimizer(model)
+        if fault == "step-miscounted":
+            for p in model.parameters():
+                moments = {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+                optimizer.state[p] = {"step": torch.tensor(1.0), **moments}
         for step in range(self.sittings[-1].stop):
             resumed = step in self.sittings[1]
             if step == self.sittings[1].start and fault in ("momentum-lost", "not-resumed"):
@@ -227,12 +242,21 @@ class Resume(RankJob):
                 if fault == "not-resumed":
                     model.load_state_dict(self.model(1).state_dict())
             optimizer.zero_grad()
-            mean_loss(model, *_batch(step)).backward()
+            mean_loss(model, *self._batch(step)).backward()
             if fault == "clipped-by-shard":
                 self._clip_by_shard(model, self.resumed_size if resumed else self.size)
+            elif fault == "scaled-up":
+                gradients = [p.grad for p in model.parameters() if p.grad is not None]
+                scale = self.max_norm / nn.utils.get_total_norm(gradients)
+                for gradient in gradients:
+                    gradient.mul_(scale)
             elif fault != "not-clipped":
                 nn.utils.clip_grad_norm_(model.parameters(), self.max_norm)
             optimizer.step()
+
+    def _batch(self, step: int, rank: int = 0, size: int = 1) -> Batch:
+        x, y = _batch(step, rank, size)
+        return (x if step % 2 else x * self.spike), y
 
     def _clip_by_shard(self, model: nn.Module, size: int) -> None:
         chunks = [p.grad.chunk(size) for p in model.parameters() if p.grad is not None]

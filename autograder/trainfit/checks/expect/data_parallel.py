@@ -64,7 +64,8 @@ def _one_epoch(job: Epochs, share: list[Batches]) -> None:
     if repeats >= job.size or (repeats and missing):
         raise NotYet(
             f"In one epoch {repeats} rows are repeated and {missing} are never seen.",
-            "The ranks cut their shares from different shuffles. They need the same seed.",
+            "The ranks cut their shares from different shuffles. They need the same seed, in a "
+            "generator of their own: training draws from the global one between batches.",
             mistake="shares-overlap",
         )
     that(not missing, f"An epoch leaves out {missing} of the {job.rows} rows.", "rows-dropped")
@@ -169,7 +170,9 @@ def survives_gather(answer: Answer, job: Sequences) -> None:
 
 
 def one_window(answer: Answer, job: Window) -> None:
-    runs, oracle = distributed.on_ranks(job.run, answer, size=job.size), job.oracle()
+    if_hung = "Even a rank with nothing but padding needs exactly one pass outside no_sync()."
+    runs = distributed.on_ranks(job.run, answer, size=job.size, if_hung=if_hung)
+    oracle = job.oracle()
     distributed.ranks_agree(
         runs, "gradients", "The last forward and backward must run outside no_sync(), through ddp."
     )

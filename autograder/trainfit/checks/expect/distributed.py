@@ -23,7 +23,9 @@ TIMEOUT = 45  # seconds; most hangs are recognised at once
 _REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce", "all_gather", "gather", "send")
 
 
-def on_ranks(function: Callable[..., Any], *arguments: Any, size: int = 2) -> list[Any]:
+def on_ranks(
+    function: Callable[..., Any], *arguments: Any, size: int = 2, if_hung: str = ""
+) -> list[Any]:
     """Each rank's `function(*arguments)`. An error or a hang there becomes a diagnosis."""
     if not dist.is_available():
         raise CannotRunHere("This build of torch lacks torch.distributed. Install an official one.")
@@ -32,7 +34,7 @@ def on_ranks(function: Callable[..., Any], *arguments: Any, size: int = 2) -> li
     except ranks.Hang as hang:
         rule = "Every rank must start the same collectives, in the same order, and then return."
         where = hang.describe(may_quote, "in the check's own code, outside yours")
-        raise NotYet(where, rule, mistake="ranks-hang") from None
+        raise NotYet(where, f"{rule} {if_hung}".strip(), mistake="ranks-hang") from None
     except ranks.RankFailed as failure:
         if failure.raised is None:
             raise NotYet(str(failure), mistake="rank-died") from None

@@ -52,7 +52,8 @@ def balanced_stages(answer: Answer, model: nn.Sequential, stages: int) -> None:
         max(sizes) == best,
         f"Your stages hold {', '.join(map(format_bytes, sizes))} of parameters, but the largest "
         f"need be only {format_bytes(best)}. Balance bytes, not layers or elements, and compare "
-        "whole splits: a cut that looks best now can force a bad one later.",
+        "whole splits by their largest stage alone. The most even split is not always the best, "
+        "and a cut that looks best now can force a bad one later.",
         "unbalanced-stages",
     )
 
@@ -62,7 +63,8 @@ def _weight(layers: Sequence[nn.Module] | nn.Sequential) -> int:
 
 
 def pipelined(answer: Answer, job: Pipeline, ratio: float) -> None:
-    runs = distributed.on_ranks(job.run, answer, size=job.size)
+    if_hung = "Does every stage call step? A schedule that has no loss_fn runs no backward."
+    runs = distributed.on_ranks(job.run, answer, size=job.size, if_hung=if_hung)
     before, after = _joined([x.before for x in runs]), _joined([x.after for x in runs])
     same_gradients(replace(runs[0], before=before, after=after), job.oracle())
     advice = (
