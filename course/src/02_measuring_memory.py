@@ -77,9 +77,8 @@ with measure() as meter:
     corner = a.T[:2, :2]
     print("and a view of it:    ", format_bytes(meter.current))
     total = (a * 2).sum()
-    print(
-        "after (a * 2).sum(): ", format_bytes(meter.current), "now, peak", format_bytes(meter.peak)
-    )
+    print("after (a * 2).sum(): ", format_bytes(meter.current))
+    print("but the peak is:     ", format_bytes(meter.peak))
     del a, total
     print("only the view left:  ", format_bytes(meter.current))
     assert meter.current == corner.untyped_storage().nbytes() == MiB and corner.nbytes == 16

@@ -210,9 +210,8 @@ def what_if(blocks="wide inside", depth=16, segments=2, card_MiB=6):
     build, segments = partial(deep_model, kinds[blocks], depth), min(segments, depth)
     meter, whole = one_pass(in_segments(segments), build)[0], one_pass(plain, build)[0]
     verdict = "fits" if meter.peak <= card_MiB * MiB else "does not fit"
-    title = (
-        f"{depth} blocks in {segments}: {verdict}, at {meter.flops / whole.flops:.2f} x the FLOPs"
-    )
+    price = meter.flops / whole.flops
+    title = f"{depth} blocks in {segments}: {verdict}, at {price:.2f} x the FLOPs"
     return views.timeline(meter, title, budget=card_MiB * MiB)
 
 
@@ -296,7 +295,7 @@ print("and a warning:", caught[0].message)
 # learns, so the loss still falls, and the only sign is one warning. **Always pass `use_reentrant=False`.** Where a
 # library insists on the old kind, make the input require grad if it does not already.
 #
-# ### 2. A function that changes its mind, and 3. other random numbers
+# ### 2 and 3. A different function, or different random numbers
 #
 # The second run happens later, during backward. **Predict:** which of these give the plain run's gradient?
 
@@ -310,13 +309,11 @@ def late_lambda(blocks, h):
 
 with_dropout = partial(deep_model, partial(Block, partial(nn.Dropout, 0.2)))
 keeps_rng = partial(checkpoint, use_reentrant=False)
+loses_rng = partial(keeps_rng, preserve_rng_state=False)
 trials = {
     "a lambda in a loop": (late_lambda, deep_model),
     "dropout": (keeps_rng, with_dropout),
-    "dropout, preserve_rng_state=False": (
-        partial(keeps_rng, preserve_rng_state=False),
-        with_dropout,
-    ),
+    "dropout, preserve_rng_state=False": (loses_rng, with_dropout),
 }
 errors = {
     name: error(one_pass(run_blocks, build)[1], one_pass(plain, build)[1])
@@ -324,10 +321,10 @@ errors = {
 }
 assert [name for name in errors if errors[name] < 1e-5] == ["dropout"]
 views.bars(
-    errors,
+    {name: 100 * errors[name] for name in errors},
     title="Dropout is safe by default. The other two are wrong, and raise nothing",
-    xlabel="relative error of the gradient",
-    number_format="{:.0%}",
+    xlabel="error of the gradient, %",
+    number_format="{:.0f}%",
 )
 
 # %% [markdown]
@@ -380,11 +377,12 @@ def announced():
         events.append("the finally block")
 
 
+def contexts():
+    return nullcontext(), announced()  # round the first run, and round the second
+
+
 h = torch.ones(4, 16, requires_grad=True)
-output = checkpoint(
-    Block(), h, use_reentrant=False, context_fn=lambda: (nullcontext(), announced())
-)
-output.sum().backward()
+checkpoint(Block(), h, use_reentrant=False, context_fn=contexts).sum().backward()
 assert events == ["the second run starts", "the finally block"]
 print(events)
 

@@ -133,7 +133,7 @@ views.lines(
 )
 
 # %% [markdown]
-# It doubles. But mind the dashed line. The function picks a kernel to suit its arguments, and if none
+# It doubles. But mind the 3-D line. The function picks a kernel to suit its arguments, and if none
 # suits, it **silently writes the scores out**. Inputs that are not (batch, heads, length, size) do that. On a CPU, so
 # does dropout. A mask that you pass in is itself length x length, so say `is_causal=True` when that is what you mean.
 # Measure, and do not assume.
@@ -226,7 +226,8 @@ views.roles(meters, "Neither remedy fits alone. Together they do", budget=16 * M
 # The gradient is the same in all four. Either remedy alone leaves the other summit standing, so do not discard a fix
 # because the run still fails. Look at what the peak is made of now.
 #
-# Recent versions of PyTorch also offer `F.linear_cross_entropy`, which works in chunks if you pass it `options`.
+# PyTorch 2.13 also offers `F.linear_cross_entropy(features, weight, targets)`. It works in chunks only if you add
+# `options=nn.LinearCrossEntropyOptions()`. Without that, it makes all the logits as before.
 #
 # ## Fewer copies of the weights
 #
@@ -259,9 +260,8 @@ def train_layer(forward, train_w=False):
             optimizer.zero_grad()
             forward(w, a, b).square().mean().backward()
             optimizer.step()
-            learning.append(
-                [n for n, p in zip("AB", (a, b), strict=True) if not train_w and p.grad.any()]
-            )
+            if not train_w:
+                learning.append([name for name, p in [("A", a), ("B", b)] if p.grad.any()])
     return meter, learning
 
 
@@ -279,7 +279,7 @@ views.roles(
 # %% [markdown]
 # They do not. $BA$ is as large as $W$, so send the input through the narrow middle. $B$ starts at zero, so that training
 # begins from the model that you loaded. That makes $A$'s first gradient zero, and it learns from step 2. If both began at
-# zero, neither would ever move.
+# zero, neither would ever move. $A$ starts random, because equal rows would learn alike and waste the rank.
 #
 # Two cautions. Unlike the remedies above, LoRA **changes what is learnt**. And it does not remove the activations,
 # because backward must still pass through every layer to reach the earliest pair.
@@ -460,9 +460,8 @@ with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
     meter, _ = one_pass(fused, loss_in_chunks)
 print(f"no fallback, and the meter's peak is {format_bytes(meter.peak)}")
 if device.type == "cuda":
-    print(
-        f"max_memory_allocated rose by {format_bytes(torch.cuda.max_memory_allocated() - before)}"
-    )
+    rise = torch.cuda.max_memory_allocated() - before
+    print(f"max_memory_allocated rose by {format_bytes(rise)}")
 
 # %% [markdown]
 # ## Checklist

@@ -280,7 +280,10 @@ def saved_bytes(model, x):
 # %% check="saved_bytes" points=1
 with check(saved_bytes):
     job = workloads.measuring.SavedBytes(*workloads.measuring.saver())
-    advice = "Count each storage that autograd saves, once, unless it belongs to the model."
+    advice = (
+        "Count each storage that autograd saves, once, unless it belongs to the model. "
+        "Keep them all alive until you have finished, or a later one may reuse an address."
+    )
     expect.same_result(job.run(saved_bytes), job.oracle(), "count of bytes", advice=advice)
 
 # %% hidden="saved_bytes" points=2
@@ -332,6 +335,16 @@ def saved_bytes(model, x):
         model(x)
     storages = [t.untyped_storage() for t in saved if not isinstance(t, nn.Parameter)]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+# %% wrong="saved_bytes" fails="check" says="at the size of a view"
+def saved_bytes(model, x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
+        model(x)
+    sizes = {t.untyped_storage().data_ptr(): t.nbytes for t in saved}
+    weights = {p.data_ptr() for p in model.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
 
 
 # %% wrong="saved_bytes" fails="hidden" says="keeps all of its storage"

@@ -248,7 +248,7 @@ with check(chunked_loss):
 # %% hidden="chunked_loss" points=2
 with check(chunked_loss):
     for job in [
-        workloads.large_tensors.Logits(500, 48, padding=range(40, 150), scale=0.25, seed=1),
+        workloads.large_tensors.Logits(650, 24, padding=range(40, 150), scale=0.25, seed=1),
         workloads.large_tensors.Logits(410, 64, frozen="hidden", seed=2),
         workloads.large_tensors.Logits(300, 70, frozen="weight", scale=3.0, seed=3),
         workloads.large_tensors.Logits(30, 64, padding=range(5), seed=4),
@@ -300,6 +300,27 @@ def chunked_loss(hidden, weight, targets, chunk):
     ).mean()
 
 
+# %% right="chunked_loss"
+def chunked_loss(hidden, weight, targets, chunk):
+    if hasattr(nn, "LinearCrossEntropyOptions"):  # older versions of PyTorch lack it
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=chunk)
+        return F.linear_cross_entropy(hidden, weight, targets, options=options)
+
+    def losses(rows, labels):
+        return F.cross_entropy(rows @ weight.T, labels, reduction="none")
+
+    pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    each = torch.cat([checkpoint(losses, *piece, use_reentrant=False) for piece in pieces])
+    return each[targets != -100].mean()
+
+
+# %% wrong="chunked_loss" fails="check" says="All the logits exist at once"
+def chunked_loss(hidden, weight, targets, chunk):
+    if hasattr(F, "linear_cross_entropy"):
+        return F.linear_cross_entropy(hidden, weight, targets)  # with no options, no chunks
+    return F.cross_entropy(hidden @ weight.T, targets)
+
+
 # %% wrong="chunked_loss" fails="check" says="keeps every piece's logits"
 def chunked_loss(hidden, weight, targets, chunk):
     pieces = zip(hidden.split(chunk), targets.split(chunk), strict=True)
@@ -337,6 +358,16 @@ def chunked_loss(hidden, weight, targets, chunk):
         loss.backward()
         total += loss.detach()
     return total
+
+
+# %% wrong="chunked_loss" fails="hidden" says="Use smaller pieces"
+def chunked_loss(hidden, weight, targets, chunk):
+    def summed(rows, labels):
+        return F.cross_entropy(rows @ weight.T, labels, reduction="sum")
+
+    pieces = zip(hidden.split(128), targets.split(128), strict=True)
+    total = sum(checkpoint(summed, *piece, use_reentrant=False) for piece in pieces)
+    return total / (targets != -100).sum()
 
 
 # %% wrong="chunked_loss" fails="hidden" says="reentrant"
@@ -423,6 +454,14 @@ def update_average(average, model, decay):
         average[name] = decay * average[name] + (1 - decay) * p.float().to(average[name].device)
 
 
+# %% right="update_average"
+@torch.no_grad()
+def update_average(average, model, decay):
+    for name, p in model.named_parameters():
+        old = average[name].to(p.device) if name in average else p.float()
+        average[name] = (decay * old + (1 - decay) * p.float()).cpu()
+
+
 # %% wrong="update_average" fails="check" says="carries a graph"
 def update_average(average, model, decay):
     for name, p in model.named_parameters():
@@ -454,6 +493,13 @@ def update_average(average, model, decay):
         average.setdefault(name, weights).lerp_(weights, 1 - decay)
 
 
+# %% wrong="update_average" fails="hidden" says="stored the weights themselves"
+def update_average(average, model, decay):
+    for name, p in model.named_parameters():
+        weights = p.detach().cpu().float()
+        average[name] = average[name].lerp(weights, 1 - decay) if name in average else weights
+
+
 # %% wrong="update_average" fails="hidden" says="must be float32"
 def update_average(average, model, decay):
     for name, p in model.named_parameters():
@@ -471,7 +517,8 @@ def update_average(average, model, decay):
 # - Give **every** `nn.Linear` inside it, at any depth, a trainable pair of matrices with `rank * (inputs + outputs)`
 #   numbers in all, whose product adds to what the layer computes. They take the layer's device and dtype.
 # - Before training, the model's output must be unchanged. By the second step, both matrices must have a gradient.
-# - Training must peak at no more than **0.3 times**, and use at most 0.95 times the FLOPs of, training every weight.
+#   Each pair must be able to use its whole rank.
+# - Compared with training every weight, the peak is at most **0.3 times**, and the FLOPs at most 0.95 times.
 #   That leaves no room for a second matrix the size of each weight.
 #
 # <details><summary>Hint 1</summary>
@@ -579,6 +626,24 @@ def add_lora(model, rank):
         layer.down = nn.Parameter(layer.weight.new_empty(layer.in_features, rank).normal_())
         layer.up = nn.Parameter(layer.weight.new_zeros(rank, layer.out_features))
         layer.register_forward_hook(lambda self, x, y: y + x[0] @ (self.down @ self.up))
+
+
+# %% wrong="add_lora" fails="check" says="a rank of 1"
+def add_lora(model, rank):
+    model.requires_grad_(False)
+    for layer in [module for module in model.modules() if isinstance(module, nn.Linear)]:
+        layer.down = nn.Parameter(layer.weight.new_ones(layer.in_features, rank))
+        layer.up = nn.Parameter(layer.weight.new_zeros(rank, layer.out_features))
+        layer.register_forward_hook(lambda self, x, y: y + x[0] @ self.down @ self.up)
+
+
+# %% wrong="add_lora" fails="check" says="no longer linear"
+def add_lora(model, rank):
+    model.requires_grad_(False)
+    for layer in [module for module in model.modules() if isinstance(module, nn.Linear)]:
+        layer.down = nn.Parameter(layer.weight.new_empty(layer.in_features, rank).normal_())
+        layer.up = nn.Parameter(layer.weight.new_zeros(rank, layer.out_features))
+        layer.register_forward_hook(lambda self, x, y: y + (x[0] @ self.down).relu() @ self.up)
 
 
 # %% wrong="add_lora" fails="hidden" says="at every depth"

@@ -49,8 +49,8 @@ class ModelBytes(Procedure):
         "four-bytes-each": "You gave every element 4 bytes, but not every tensor is float32.",
         "frozen-missed": "You left out frozen parameters. They need no gradient, but take room.",
         "state-dict-summed": (
-            "That is the size of state_dict(), which lists a tied weight twice "
-            "and leaves out buffers that are not saved."
+            "That is the size of state_dict(). Like a walk over the layers, it lists a tied "
+            "weight twice. It also leaves out buffers that are not saved."
         ),
         "tied-counted-twice": "A tensor that two layers share was counted twice.",
     }
@@ -174,6 +174,10 @@ class SavedBytes(Procedure):
         "view-size-counted": (
             "You counted a view's own elements. A view keeps all of its storage alive."
         ),
+        "one-view-counted": (
+            "You counted each storage once, but at the size of a view of it. "
+            "A view keeps all of its storage alive."
+        ),
         "views-counted-twice": (
             "Some memory was counted twice. Two operators can save the same tensor, "
             "or two views of one storage."
@@ -210,6 +214,8 @@ class SavedBytes(Procedure):
         saved = [t for t in saved if id(t.untyped_storage()) not in skipped]
         if fault == "views-counted-twice":
             return _bytes(saved)
+        if fault == "one-view-counted":
+            return _bytes({id(t.untyped_storage()): t for t in saved}.values())
         if fault == "view-size-counted":
             return _bytes({(t.data_ptr(), t.nbytes): t for t in saved}.values())
         return sum({id(t.untyped_storage()): t.untyped_storage().nbytes() for t in saved}.values())

@@ -33,6 +33,10 @@ class Average(Procedure):
             "The average equals the latest weights. Either it starts again on every call, or it "
             "is no copy: .cpu() and .float() return the same tensor if there is nothing to change."
         ),
+        "first-average-no-copy": (
+            "The first call stored the weights themselves, and training then changed them. "
+            "For a model on the host, .cpu() and .float() make no copy."
+        ),
     }
 
     def __init__(
@@ -42,7 +46,8 @@ class Average(Procedure):
         model_on_host: bool = False,
         seed: int = 0,
     ) -> None:
-        self.job = heavy_mlp(seed=seed)
+        # Deep enough that a few float32 copies of one parameter are small beside the weights.
+        self.job = heavy_mlp(depth=13 if dtype == torch.float32 else 28, seed=seed)
         self.decay, self.dtype, self.model_on_host = decay, dtype, model_on_host
 
     def weights_alone(self) -> Run:
@@ -78,7 +83,8 @@ class Average(Procedure):
         for name, p in model.named_parameters():
             weights = p.detach().to(torch.float32, copy=True)
             old = average.get(name, 0 if fault == "average-starts-at-zero" else weights)
-            average[name] = decay * old + (1 - decay) * weights
+            shared = fault == "first-average-no-copy" and name not in average
+            average[name] = p.detach().float() if shared else decay * old + (1 - decay) * weights
 
 
 class FineTune:
@@ -106,8 +112,8 @@ class FineTune:
         model, (x, y) = self.job.model(), self.job.batch()
         with torch.no_grad():
             notes: dict[str, Any] = {"output_before": model(x)}
-        linears = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-        notes["needed"] = sum(self.rank * (m.in_features + m.out_features) for m in linears)
+        linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+        notes["needed"] = self.rank * sum(m.in_features + m.out_features for m in linears.values())
         originals = dict(model.named_parameters())
 
         def adapt_and_train() -> None:
@@ -117,6 +123,7 @@ class FineTune:
             notes["trained"] = sum(p.numel() for p in trained.values())
             if not trained:
                 return
+            notes["alike"] = [name for name, p in trained.items() if _repeats_itself(p.detach())]
             optimizer = torch.optim.AdamW(trained.values(), foreach=True)
             for _ in range(2):
                 optimizer.zero_grad()
@@ -128,8 +135,33 @@ class FineTune:
             notes["idle"] = [n for n, p in trained.items() if p.grad is None or not p.grad.any()]
 
         run = observe(adapt_and_train, model)
+        layers = dict(model.named_modules())
+        notes["bent"] = [
+            name
+            for name, original in linears.items()
+            if name in layers and not _is_affine(layers[name], original)
+        ]
         run.notes.update(notes)
         return run
+
+
+def _repeats_itself(matrix: torch.Tensor) -> bool:
+    """Whether it is not zero, and all of its rows, or all of its columns, are the same."""
+    if matrix.dim() != 2 or min(matrix.shape) < 2 or not matrix.any():
+        return False
+    return not (matrix.diff(dim=0).any() and matrix.diff(dim=1).any())
+
+
+@torch.no_grad()
+def _is_affine(layer: nn.Module, original: nn.Linear) -> bool:
+    """Whether it maps a straight line to one. This overwrites the layer's trainable weights."""
+    with seeded():
+        for p in layer.parameters():
+            if p.requires_grad:
+                p.normal_()  # two steps leave the pair too small to show
+        x = torch.randn(4, original.in_features).to(original.weight)
+    low, middle, high = (layer.eval()(x * step) for step in (-1, 1, 3))
+    return bool((low + high - 2 * middle).norm() <= 1e-3 * middle.norm())
 
 
 class StepInBackward(Procedure):

@@ -25,7 +25,10 @@ _NO_INPUT_GRAD = (
 def fair_trade(run: Run, job: Stack, *, memory: float, flops: float) -> None:
     """The plain run's output and gradients, within ratios of its peak and of its FLOPs."""
     plain = job.plain()
-    same_result(run, plain, "output", advice="Run each block once, in order, in the mode it is in.")
+    advice = "Run each block once, in order, in the mode it is in."
+    if job.dropout:
+        advice += " The first run must use the random generator as it finds it, with no new seed."
+    same_result(run, plain, "output", advice=advice)
     _same_gradients(run, job)
     modes_kept(run)
     mistake, cause = _why_no_saving(run)

@@ -15,7 +15,7 @@ from trainfit.workloads.runs import Run
 _ADVICE = {
     "output": (
         "If you work in pieces: a query's softmax is over all of its keys, and a causal mask "
-        "counts from the piece's own start unless you shift it."
+        "counts from the piece's own start unless you shift it. Keep to float32 throughout."
     ),
 }
 
@@ -148,8 +148,21 @@ def adapted(run: Run) -> None:
         f"At the second step, {len(notes['idle'])} new parameters, such as "
         f"{next(iter(notes['idle']), '')}, still had no gradient, so they will never learn.\n"
         "If both matrices start at zero, each makes the other's gradient zero. "
-        "Otherwise, does the forward pass use them?",
+        "Otherwise, does the forward pass use them, and can backward pass through the frozen "
+        "layers, with no detach or no_grad?",
         "adapter-cannot-learn",
+    )
+    that(
+        not notes["alike"],
+        f"{next(iter(notes['alike']), '')} starts with equal rows or columns. They will learn "
+        "alike, so the pair has a rank of 1.\nStart one matrix at zero, and the other at random.",
+        "adapter-symmetric",
+    )
+    that(
+        not notes["bent"],
+        f"Layer {next(iter(notes['bent']), '')} is no longer linear in its input.\n"
+        "It should add B (A x) to its output, with no activation function in between.",
+        "adapter-not-linear",
     )
 
 

@@ -81,7 +81,10 @@ def peak_lowered(run: Run, ratio: float, *, of: Run) -> None:
         advice = "The peak is inside optimizer.step(). Does it update all the tensors at once?"
     elif by_role[Role.ACTIVATIONS] > by_role[Role.TEMPORARIES]:
         mistake = "old-gradients-kept"
-        advice = "Activations are alive at the peak. Are the last step's gradients there too?"
+        advice = (
+            "Activations are alive at the peak. Are the last step's gradients there too? "
+            "They go when they are set to None, unless a variable of yours still holds them."
+        )
     else:
         mistake = "gradients-copied"
         advice = "The peak is outside forward, backward and step. What copies all the gradients?"
