@@ -26,12 +26,11 @@ class Passes:
 
     def __init__(self, model: nn.Module) -> None:
         self.rows: list[int] = []
-        self.inside_handler = self.in_eval_mode = False
+        self.inside_handler = False
 
-        def note(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        def note(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
             self.rows.append(len(inputs[0]))
             self.inside_handler |= isinstance(sys.exception(), torch.OutOfMemoryError)
-            self.in_eval_mode |= not module.training
             if len(self.rows) > _MOST_PASSES:
                 raise TimeoutError(f"The model has run {_MOST_PASSES} times. When do you give up?")
 
@@ -68,12 +67,10 @@ class Search:
 
     def run(self, answer: Callable[..., Any]) -> Run:
         model = self._model()
-        passes = Passes(model)
+        Passes(model)
         make_batch = partial(self._batch, device_of(model))
         call = partial(answer, model, _adam, make_batch, self.limit)
-        run = observe(call, model, budget=self.budget)
-        run.notes["passes"] = passes
-        return run
+        return observe(call, model, budget=self.budget)
 
     def _model(self) -> nn.Module:
         return copy.deepcopy(self._prototype).to(devices.device())

@@ -26,10 +26,7 @@ def largest_that_fits(run: Run, job: Search) -> None:
     if rows > job.best:
         mistake = "batch-does-not-fit"
         cause = "Return only a size that you saw get through the whole training loop."
-        if run.notes["passes"].in_eval_mode and job.peak(rows - 1) <= job.budget:
-            mistake = "probed-in-eval-mode"
-            cause = "You probed in eval mode, where layers save less than they do in training."
-        elif job.peak(rows, steps=1) <= job.budget:
+        if job.peak(rows, steps=1) <= job.budget:
             mistake = "first-step-only"
             cause = "Its first step fits. The second starts with Adam's state already on the card."
         elif job.peak(rows, steps=0) <= job.budget:
