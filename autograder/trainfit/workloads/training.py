@@ -131,7 +131,7 @@ class Evaluation(Procedure):
 
     def run(self, answer: Callable[..., Any]) -> Run:
         model, loader = self.job.model(), self.job.loader(self.batch_size)
-        notes = {}
+        notes: dict[str, bool] = {}
 
         def evaluate() -> Any:
             device = device_of(model)
