@@ -74,16 +74,17 @@ def compare_times(steps: int, repeats: int) -> None:
 
 
 def watch_memory(steps: int) -> None:
+    """With no transformer layers, so that the process is nearly all PyTorch and the doctor."""
     print("\n| step | resident memory |\n|---|---|")
     with quiet_doctor():
-        for step, _ in zip(range(1, steps + 1), train(8, 1, 2, 4), strict=False):
+        for step, _ in zip(range(1, steps + 1), train(8, 0, 2, 4), strict=False):
             if step % (steps // 5) == 0:
                 print(f"| {step:,} | {psutil.Process().memory_info().rss / 2**20:.1f} MiB |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20, help="in each timed run")
+    parser.add_argument("--steps", type=int, default=40, help="in each timed run")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--long-run", type=int, default=10_000, help="steps; 0 leaves it out")
     options = parser.parse_args()
