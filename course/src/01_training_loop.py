@@ -405,5 +405,7 @@ assert (moved is batch) == (where.type == "cpu")
 # - Are the best weights a copy, with their buffers?
 # - When in doubt, watch one update: print the gradient's norm, and how far the weights moved.
 #
+# `trainfit doctor train.py` asks these questions of a script of your own.
+#
 # **Now practise:** [sheet 01](../exercises/01_training_loop/ex01_training_loop.ipynb).
 # **Next:** [02. Measuring memory](02_measuring_memory.ipynb) finds out what this loop costs.

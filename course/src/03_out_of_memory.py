@@ -507,5 +507,7 @@ views.explore(what_if, keep=suspects, card_MiB=[3, 6, 12, 24], steps=[3, 6, 12, 
 # - Does recovery catch only `torch.OutOfMemoryError`, clear the gradients, and retry outside the `except` block?
 # - Have you run several steps and a validation, on the longest batch?
 #
+# To find the line that leaks in a script of your own, run `trainfit doctor --steps 20 train.py`.
+#
 # **Now practise:** [sheet 03](../exercises/03_out_of_memory/ex03_out_of_memory.ipynb).
 # **Next:** [04. Gradient accumulation](04_accumulation.ipynb) fits a big batch into a small memory.

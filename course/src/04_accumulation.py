@@ -38,9 +38,8 @@ def small_cnn(norm=lambda channels: nn.Identity()):
 # %% [markdown]
 # ## The batch that does not fit
 #
-# `measure(budget=...)` is a pretend GPU. It counts every tensor made inside its block, and raises a real
-# out-of-memory error at the first one that does not fit. Ours has 10 MiB, so that everything here runs in a moment.
-# Read MiB as GiB and it could be your own card.
+# Our pretend GPU, `measure(budget=...)` from [lesson 02](02_measuring_memory.ipynb), has 10 MiB this time. Here is one
+# forward and backward pass over the recipe's 512 rows.
 
 
 # %%

@@ -2,7 +2,7 @@
 # # Sheet 01: the training loop
 #
 # Five exercises, about 50 minutes, after [the lesson](../../course/01_training_loop.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
 # The checks judge what your code does to the weights, so any correct style passes. They hold you to a GPU's rules
 # even on a laptop: a tensor left on the host cannot meet a model on the device.

@@ -2,7 +2,7 @@
 # # Sheet 02: measuring memory
 #
 # Five exercises, about an hour, after [the lesson](../../course/02_measuring_memory.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # The first four build a memory calculator in plain PyTorch, to take to your own work. In the last you use the meter.
 
 # %%

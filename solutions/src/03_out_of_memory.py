@@ -2,7 +2,7 @@
 # # Sheet 03: out of memory
 #
 # Five exercises, about an hour, after [the lesson](../../course/03_out_of_memory.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # The first three are leaks to repair. In the last two, your code runs on a card that is too small.
 
 # %%

@@ -2,7 +2,7 @@
 # # Sheet 04: gradient accumulation
 #
 # Five exercises, about an hour, after [the lesson](../../course/04_accumulation.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # Most checks compare your answer with the plain big batch, and measure its peak memory too.
 
 # %%

@@ -2,7 +2,7 @@
 # # Sheet 05: mixed precision
 #
 # Five exercises, about an hour, after [the lesson](../../course/05_mixed_precision.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
 # The checks compare your answer with float32, and allow for 16-bit rounding. Write each answer so that it works on any
 # device. Where a check hands you a `GradScaler`, its scale may move in huge leaps, to force an overflow on any machine.

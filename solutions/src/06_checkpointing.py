@@ -2,7 +2,7 @@
 # # Sheet 06: activation checkpointing
 #
 # Five exercises, about an hour, after [the lesson](../../course/06_checkpointing.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # Where you write a forward pass, the check runs backward on its output, and compares the gradients, the peak memory and
 # the FLOPs with those of the plain run.
 

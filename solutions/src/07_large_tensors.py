@@ -2,7 +2,7 @@
 # # Sheet 07: large tensors
 #
 # Five exercises, about 75 minutes, after [the lesson](../../course/07_large_tensors.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # Each check compares you with the plain computation, and measures your peak. Any technique that saves the bytes passes.
 
 # %%

@@ -2,7 +2,7 @@
 # # Sheet 08: the allocator
 #
 # Five exercises, about an hour, after [the lesson](../../course/08_allocator.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # Answer in plain Python and PyTorch, without `trainfit.explain` or the `Allocator`.
 
 # %%

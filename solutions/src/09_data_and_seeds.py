@@ -2,7 +2,7 @@
 # # Sheet 09: data and seeds
 #
 # Five exercises, about 75 minutes, after [the lesson](../../course/09_data_and_seeds.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
 # The checks start real workers and look at the samples that come out. They send your definitions to the workers for you,
 # so everything can stay in this notebook on any system. On Windows, each start of the workers takes a few seconds.

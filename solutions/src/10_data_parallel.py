@@ -2,7 +2,7 @@
 # # Sheet 10: data parallelism
 #
 # Five exercises, about 90 minutes, after [the lesson](../../course/10_data_parallel.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
 # Except in exercise 4, a check calls your function on two or three real processes at once, with the process group
 # ready. The first check takes some seconds to start them. A hang is reported, usually at once and always within 45
@@ -601,3 +601,13 @@ def synced_window(ddp, pieces):
         with contextlib.nullcontext() if count == len(pieces) else ddp.no_sync():
             loss = F.cross_entropy(ddp(tokens).flatten(0, 1), targets.flatten(), reduction="sum")
             (loss / total).backward()
+
+
+# %% [markdown]
+# ## Done?
+#
+# The hidden tests try harder cases of the same tasks. Save this notebook, and run them from a terminal in its folder:
+#
+# ```
+# trainfit grade ex10_data_parallel.ipynb
+# ```

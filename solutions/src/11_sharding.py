@@ -2,7 +2,7 @@
 # # Sheet 11: pipelines and sharding
 #
 # Five exercises, about 90 minutes, after [the lesson](../../course/11_sharding.ipynb).
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
 # From exercise 2 on, a check calls your code on two or three real processes at once, with the process group ready, and
 # measures each one's memory. The first check takes some seconds to start them. A hang is reported within 45 seconds.
@@ -616,3 +616,13 @@ def train_sharded(model, optimizer, batches, max_norm, folder):
         nn.utils.clip_grad_norm_(model.parameters(), max_norm)
         optimizer.step()
     torch.save(shards(), path)
+
+
+# %% [markdown]
+# ## Done?
+#
+# The hidden tests try harder cases of the same tasks. Save this notebook, and run them from a terminal in its folder:
+#
+# ```
+# trainfit grade ex11_sharding.ipynb
+# ```

@@ -2,7 +2,7 @@
 # # Sheet 12: tuning
 #
 # Five exercises, about an hour, after [the lesson](../../course/12_tuning.ipynb). You need neither Optuna nor Ray.
-# Run the next cell first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
+# Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 # The trials here are scripted, so you are marked on what your search decides and spends, and never on its luck.
 
 # %%

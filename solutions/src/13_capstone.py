@@ -20,7 +20,7 @@
 # **The model** is sound. It is `model.embed`, then each of `model.blocks`, then `model.head`. Its attention is causal, and it
 # has no dropout. To read it, run `workloads.speller??` in a new cell.
 #
-# Run the next cell first. It holds the script's main loop, which is sound too, and calls the five parts.
+# Run the set-up cells first. The second holds the script's main loop, which is sound too, and calls the five parts.
 
 # %%
 import math

@@ -64,5 +64,5 @@ def _entry(lesson: Source, sheet: Source | None) -> Entry:
         subtitle[:1].upper() + subtitle[1:],
         minutes[1] if minutes else "",
         lesson.learner_path,
-        sheet and sheet.learner_path,
+        sheet.learner_path if sheet else None,
     )

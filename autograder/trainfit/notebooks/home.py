@@ -21,7 +21,7 @@ Out of memory right now? Start with lesson 03, and come back for the rest. {devi
 |:--|:--|--:|:--|
 {rows}
 
-{headline} ({key}.) Allow about an hour for a sheet."""
+{headline} ({key}.) Allow an hour or two for a sheet."""
 _REFRESH = """\
 # The table shows things as they were at `trainfit start`. Save your sheets and run this for news.
 import trainfit

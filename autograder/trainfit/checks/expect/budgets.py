@@ -104,7 +104,10 @@ def _likely_cause(run: Run) -> tuple[str, str]:
             "Memory climbs from pass to pass, so something keeps each graph: "
             "retain_graph=True, or a stored tensor that backward never reached."
         )
-    return "too-many-activations", "Each pass saves too much. How many rows go through at once?"
+    return "too-many-activations", (
+        "Either too many rows go through at once, or the last pass's graph is still alive "
+        "during the next."
+    )
 
 
 def _grows(usage: Usage) -> bool:
