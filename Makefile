@@ -24,11 +24,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every lesson, every proof and the meter's tests on other versions. Several GB each, so not in CI.
+# Every lesson, every proof and the instruments' tests on other versions. Several GB each, so not in CI.
 COLAB_PYTHON ?= python3.13
 ENVS ?= .venvs
 ELSEWHERE := autograder/tests/memory autograder/tests/checks autograder/tests/views \
-	autograder/tests/course/test_sheets.py \
+	autograder/tests/loop autograder/tests/doctor autograder/tests/course/test_sheets.py \
 	autograder/tests/course/test_lessons.py::test_the_lesson_runs_and_draws_its_figures
 
 test-colab: $(ENVS)/colab/.installed

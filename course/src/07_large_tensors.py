@@ -107,8 +107,8 @@ def fused(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def fused_but_3d(q, k, v):
-    return fused(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+def fused_but_5d(q, k, v):  # as when heads are put in groups
+    return fused(q.unsqueeze(1), k.unsqueeze(1), v.unsqueeze(1))
 
 
 def attention_peak(attend, length):
@@ -119,7 +119,7 @@ def attention_peak(attend, length):
 
 
 lengths = [256, 512, 1024, 2048]
-ways = {"written out": written_out, "fused, given 3-D inputs": fused_but_3d, "fused": fused}
+ways = {"written out": written_out, "fused, given 5-D inputs": fused_but_5d, "fused": fused}
 peaks = {name: [attention_peak(way, n) for n in lengths] for name, way in ways.items()}
 assert [round(values[-1] / values[-2]) for values in peaks.values()] == [4, 4, 2]
 with_dropout = attention_peak(partial(F.scaled_dot_product_attention, dropout_p=0.1), 512)
@@ -133,8 +133,8 @@ views.lines(
 )
 
 # %% [markdown]
-# It doubles. But mind the 3-D line. The function picks a kernel to suit its arguments, and if none
-# suits, it **silently writes the scores out**. Inputs that are not (batch, heads, length, size) do that. On a CPU, so
+# It doubles. But mind the 5-D line. The function picks a kernel to suit its arguments, and if none
+# suits, it **silently writes the scores out**. Inputs that are not (batch, heads, length, size) can do that. On a CPU, so
 # does dropout. A mask that you pass in is itself length x length, so say `is_causal=True` when that is what you mean.
 # Measure, and do not assume.
 #

@@ -159,8 +159,8 @@ def long_attention(q, k, v, causal):
 
 # %% wrong="long_attention" fails="check" says="All the scores exist at once"
 def long_attention(q, k, v, causal):
-    flat = (x.flatten(0, 1) for x in (q, k, v))
-    return F.scaled_dot_product_attention(*flat, is_causal=causal).view_as(q)
+    grouped = (x.unsqueeze(1) for x in (q, k, v))
+    return F.scaled_dot_product_attention(*grouped, is_causal=causal).view_as(q)
 
 
 # %% wrong="long_attention" fails="check" says="although causal was True"

@@ -46,3 +46,10 @@ def test_a_macs_gpu_is_passed_over_with_one_word(monkeypatch, capsys):
     devices._mention_mps.cache_clear()
     assert devices.device() == devices.device() == torch.device("cpu")
     assert capsys.readouterr().err.count("MPS") == 1
+
+
+def test_an_instrument_that_cannot_start_gives_no_mark(monkeypatch):
+    monkeypatch.delattr("torch.autograd._engine_run_backward")
+    with pytest.raises(CannotRunHere, match="cannot watch torch"):
+        workloads.observe(list)
+    assert not torch._C._len_torch_dispatch_stack()

@@ -119,13 +119,13 @@ def in_autocast() -> bool:
 
 
 def around_checkpoint(around: Around) -> AbstractContextManager[None]:
-    return wrapped(checkpoint, "_checkpoint_without_reentrant_generator", around)
+    name = "_checkpoint_without_reentrant_generator"
+    newer = f"{name}_impl"  # from torch 2.14
+    return wrapped(checkpoint, newer if hasattr(checkpoint, newer) else name, around)
 
 
 def around_reentrant_checkpoint(around: Around) -> AbstractContextManager[None]:
-    apply = checkpoint.CheckpointFunction.apply.__func__  # type: ignore[attr-defined]
-    method: Any = classmethod(lambda *args: around(apply, *args))
-    return replaced(checkpoint.CheckpointFunction, "apply", method)
+    return wrapped(checkpoint.CheckpointFunction, "apply", around)
 
 
 def around_next_batch(around: Around) -> AbstractContextManager[None]:

@@ -61,11 +61,11 @@ class Checkpoints:
             return None
         return _Region(site, generators.held(block=function) | generators.shared())
 
-    def _reentrant(self, original: Original, kind: type, function: Any, *args: Any) -> Any:
+    def _reentrant(self, original: Original, function: Any, *args: Any) -> Any:
         region = self._watch.look(self._region, function) if torch.is_grad_enabled() else None
         if region is None:
-            return original(kind, function, *args)
-        result = original(kind, partial(self._call, region, function), *args)
+            return original(function, *args)
+        result = original(partial(self._call, region, function), *args)
         if region.first and not _torch.any_requires_grad(*args):
             trainable = frozenset(filter(None, region.first.trainable))
             self._watch.tell(events.CutOff(region.site, trainable))

@@ -125,12 +125,7 @@ def observe(
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
         stack.enter_context(torch.enable_grad())
-        recording, escapes = loop.Recording(), Escapes()
-        if not _meter_alone.get():
-            recording = stack.enter_context(loop.record())
-            if not on_cuda:
-                stack.enter_context(virtual_device())
-            escapes = stack.enter_context(watch_escapes())
+        recording, escapes = _other_instruments(stack, on_cuda)
         meter = stack.enter_context(measure(budget, device=device, flops=True))
         meter.include(*([] if model is None else [model]), *include)
         try:
@@ -150,6 +145,20 @@ def observe(
         escapes=escapes,
         recording=recording,
     )
+
+
+def _other_instruments(stack: ExitStack, on_cuda: bool) -> tuple[loop.Recording, Escapes]:
+    if _meter_alone.get():
+        return loop.Recording(), Escapes()
+    try:
+        recording = stack.enter_context(loop.record())
+        if not on_cuda:
+            stack.enter_context(virtual_device())
+        return recording, stack.enter_context(watch_escapes())
+    except Exception as error:  # a private API has moved, which is no fault of the answer's
+        raise CannotRunHere(
+            f"trainfit cannot watch torch {torch.__version__} ({error!r}). Upgrade trainfit."
+        ) from error
 
 
 def _copies(named: Iterable[tuple[str, torch.Tensor]]) -> Tensors:

@@ -66,7 +66,7 @@ def never_whole(run: Run, ratio: float, *, of: Run, what: str, whole: Run | None
     if what == "scores":
         advice += (
             "\nA mask for every pair of tokens is as large as the scores, "
-            "and fused attention writes the scores out unless its inputs are 4-D."
+            "and fused attention may write the scores out unless its inputs are 4-D."
         )
     peak_below(run, ratio, of=of, advice=advice, mistake=mistake)
 
