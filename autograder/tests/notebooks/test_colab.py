@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -112,7 +113,8 @@ def test_a_self_contained_notebook_brings_its_own_trainfit(built, cli, tmp_path)
     printed = subprocess.run(bare, env=env, capture_output=True, text=True, check=True).stdout
     assert printed.startswith(str(tmp_path / "trainfit-"))
 
-    names = zipfile.ZipFile(io.BytesIO(base64.b64decode(colab.packed_package()))).namelist()
+    archive = lzma.decompress(base64.b64decode(colab.packed_package()))
+    names = zipfile.ZipFile(io.BytesIO(archive)).namelist()
     assert "trainfit/memory/meter.py" in names and not any("solutions" in name for name in names)
 
 

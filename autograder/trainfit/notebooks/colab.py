@@ -6,6 +6,7 @@ The set-up cell installs trainfit alone, so Colab's own torch and NumPy stay as 
 import base64
 import io
 import json
+import lzma
 import textwrap
 import zipfile
 from pathlib import Path
@@ -40,11 +41,11 @@ address = "{archive}"
 subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", address], check=True)
 importlib.invalidate_caches()"""
 _FROM_THIS_CELL = """\
-import base64, io, os, tempfile, zipfile
+import base64, io, lzma, os, tempfile, zipfile
 
 package = "{package}"
 folder = tempfile.mkdtemp(prefix="trainfit-")
-zipfile.ZipFile(io.BytesIO(base64.b64decode(package))).extractall(folder)
+zipfile.ZipFile(io.BytesIO(lzma.decompress(base64.b64decode(package)))).extractall(folder)
 sys.path.insert(0, folder)
 others = os.environ.get("PYTHONPATH")  # for the processes that lessons start
 os.environ["PYTHONPATH"] = folder + os.pathsep + others if others else folder"""
@@ -77,15 +78,15 @@ def self_contained(original: bytes, name: str, package: str) -> bytes:
 
 
 def packed_package() -> str:
-    """trainfit's code as a zip in base 64, without the lessons, solutions and hidden tests."""
+    """trainfit's code as a compressed zip in base 64, with no solution or hidden test."""
     package, buffer = Path(__file__).parents[1], io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path in sorted(package.rglob("*.py")):
             name = path.relative_to(package.parent)
             if name.parts[1] not in ("_content", "classroom"):
                 entry = zipfile.ZipInfo(name.as_posix())  # with no date, so that output repeats
-                archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 9)
-    return base64.b64encode(buffer.getvalue()).decode()
+                archive.writestr(entry, path.read_bytes())
+    return base64.b64encode(lzma.compress(buffer.getvalue())).decode()
 
 
 def _set_up(install: str, condition: str = "") -> str:
