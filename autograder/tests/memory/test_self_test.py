@@ -49,7 +49,7 @@ def test_a_macs_gpu_is_passed_over_with_one_word(monkeypatch, capsys):
 
 
 def test_an_instrument_that_cannot_start_gives_no_mark(monkeypatch):
-    monkeypatch.delattr("torch.autograd._engine_run_backward")
+    monkeypatch.delattr("torch.utils.checkpoint.CheckpointFunction")
     with pytest.raises(CannotRunHere, match="cannot watch torch"):
         workloads.observe(list)
     assert not torch._C._len_torch_dispatch_stack()
