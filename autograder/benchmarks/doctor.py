@@ -11,6 +11,7 @@ import io
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import psutil
 import torch
@@ -19,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainfit
+from trainfit.memory import internals
 
 VOCABULARY = 256
 
@@ -51,6 +53,13 @@ def quiet_doctor() -> Iterator[None]:
     assert not report.findings and not report.caveats, report
 
 
+class EmptyMode(internals.DispatchMode):
+    """The least that any tool pays to see every operator from Python."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return internals.fast_call(func)(*args, **(kwargs or {}))
+
+
 def seconds(
     tool: Callable[..., contextlib.AbstractContextManager], steps: int, *size: int
 ) -> float:
@@ -62,15 +71,17 @@ def seconds(
 
 
 def compare_times(steps: int, repeats: int) -> None:
-    print("| width, layers, batch, length | plain step | with the doctor |\n|---|---|---|")
-    for size in ((128, 3, 16, 64), (64, 2, 16, 32)):
-        tools = (contextlib.nullcontext, quiet_doctor)
+    print("| width, layers, batch, length | plain step | with the doctor | an empty mode |")
+    print("|---|---|---|---|")
+    for size in ((256, 4, 16, 128), (128, 3, 16, 64), (64, 2, 16, 32)):
+        tools = (contextlib.nullcontext, quiet_doctor, EmptyMode)
         for tool in tools:
             seconds(tool, 2, *size)
-        pairs = [[seconds(tool, steps, *size) for tool in tools] for _ in range(repeats)]
-        plain = statistics.median(pair[0] for pair in pairs) / steps
-        ratio = statistics.median(watched / plain for plain, watched in pairs)
-        print(f"| {', '.join(map(str, size))} | {plain * 1e3:.0f} ms | {ratio:.2f}x |")
+        rounds = [[seconds(tool, steps, *size) for tool in tools] for _ in range(repeats)]
+        plain = statistics.median(times[0] for times in rounds) / steps
+        ratios = [statistics.median(times[n] / times[0] for times in rounds) for n in (1, 2)]
+        print(f"| {', '.join(map(str, size))} | {plain * 1e3:.0f} ms |", end=" ")
+        print(*(f"{ratio:.2f}x |" for ratio in ratios))
 
 
 def watch_memory(steps: int) -> None:

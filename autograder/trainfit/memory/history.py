@@ -7,9 +7,11 @@ the history of a long run small.
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from functools import partial
+from itertools import accumulate
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from trainfit.callsite import Line
@@ -19,6 +21,7 @@ FOLD_AFTER_EVENTS = 50_000
 FOLDED_POINTS = 4_000
 
 _COLUMN = {role: column for column, role in enumerate(Role)}
+_point = partial(tuple.__new__, Point)  # a third of the cost of calling Point
 
 
 class Block(weakref.ref[Any]):
@@ -43,17 +46,24 @@ class _Replay:
     peak: Point = Point(0, Phase.FORWARD, 0, (0,) * len(Role))  # noqa: RUF009
     live_at_peak: list[Block] = field(default_factory=list)
 
-    def after(self, events: list[Event]) -> "_Replay":
-        by_role = list(_snapshot(self.live.values()).by_role.values())
+    def after(self, events: list[Event], stride: int = 1) -> "_Replay":
+        """Replay more events, and keep a point for the highest of every `stride`."""
+        start = _snapshot(self.live.values())
+        by_role = list(start.by_role.values())
+        totals = list(accumulate(map(itemgetter(1), events), initial=start.total))
+        kept = _highest(totals, stride)
         points = []
-        for number, (block, change, phase) in enumerate(events, self.events + 1):
+        for number, (block, change, phase) in enumerate(events, 1):
             by_role[_COLUMN[block.role]] += change
-            points.append(Point(number, phase, sum(by_role), tuple(by_role)))
+            if number in kept:
+                points.append(_point((self.events + number, phase, totals[number], (*by_role,))))
         peak = max([self.peak, *points], key=attrgetter("total"))
-        live_at_peak = self.live_at_peak
+        live, live_at_peak, until_peak = dict(self.live), self.live_at_peak, 0
         if peak is not self.peak:
-            live_at_peak = list(_apply(self.live, events[: peak.event - self.events]).values())
-        live = _apply(self.live, events)
+            until_peak = peak.event - self.events
+            _apply(live, events[:until_peak])
+            live_at_peak = list(live.values())
+        _apply(live, events[until_peak:])
         return _Replay(self.events + len(events), self.points + points, live, peak, live_at_peak)
 
 
@@ -66,9 +76,10 @@ class History:
         return self._folded.events + len(self.events)
 
     def fold(self) -> None:
+        stride = len(self) // FOLDED_POINTS + 1
         events, self.events = self.events, []
-        self._folded = folded = self._folded.after(events)
-        folded.points = _thin(folded.points, folded.events // FOLDED_POINTS + 1)
+        self._folded = folded = self._folded.after(events, stride)
+        folded.points = _thin(folded.points, stride)
 
     def usage(self) -> Usage:
         replay = self._folded.after(self.events[:])
@@ -91,14 +102,20 @@ class History:
         return [(numbers.setdefault(id(b), len(numbers)), change) for b, change, _ in self.events]
 
 
-def _apply(live: dict[int, Block], events: list[Event]) -> dict[int, Block]:
-    live = dict(live)
+def _highest(totals: list[int], stride: int) -> Container[int]:
+    """Where each stretch of `stride` totals has its highest, leaving out the opening total."""
+    starts = range(1, len(totals), stride)
+    if stride == 1:
+        return starts
+    return {totals.index(max(totals[start : start + stride]), start) for start in starts}
+
+
+def _apply(live: dict[int, Block], events: list[Event]) -> None:
     for block, change, _ in events:
         if change > 0:
             live[id(block)] = block
         else:
             del live[id(block)]
-    return live
 
 
 def _snapshot(blocks: Iterable[Block]) -> Snapshot:

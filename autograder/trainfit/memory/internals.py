@@ -34,7 +34,8 @@ ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 # Code that gives a tensor a storage which no operator made: deepcopy and torch.load.
 REBUILD_CODES = (torch.Tensor.__deepcopy__.__code__, torch._utils._rebuild_tensor.__code__)
 # Code whose copies are a model's parameters: deepcopy and Module.to.
-PARAMETER_CODES = (torch.nn.Parameter.__deepcopy__.__code__, torch.nn.Module._apply.__code__)
+PARAMETER_COPY_CODE = torch.nn.Parameter.__deepcopy__.__code__
+MODULE_MOVE_CODE = torch.nn.Module._apply.__code__
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

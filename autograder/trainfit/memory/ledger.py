@@ -9,6 +9,9 @@ from trainfit.memory.usage import Phase, Role
 from trainfit.units import format_bytes
 
 GRAIN = 512  # CUDA's caching allocator rounds every request up to a multiple of this
+# Bound once, for the path that every release takes.
+_backward_pass_id = internals.backward_pass_id
+_FORWARD, _BACKWARD, _TEMPORARIES = Phase.FORWARD, Phase.BACKWARD, Role.TEMPORARIES
 
 
 def rounded(size: int) -> int:
@@ -103,14 +106,14 @@ class Ledger:
         self.blocks.clear()
 
     def _charge(self, block: Block) -> None:
-        if not block.size:
+        if not (size := block.size):
             return
-        self._phase = block.phase
-        self.current += block.size
-        if self.current > self.peak:
-            self.peak = self.current
+        self._phase = phase = block.phase
+        self.current = current = self.current + size
+        if current > self.peak:
+            self.peak = current
         events = self.history.events
-        events.append((block, block.size, block.phase))
+        events.append((block, size, phase))
         if len(events) >= FOLD_AFTER_EVENTS:
             self.history.fold()
 
@@ -125,12 +128,12 @@ class Ledger:
             self._released_since.append(block)
 
     def _credit(self, block: Block) -> None:
-        if not block.size:
+        if not (size := block.size):
             return
-        if internals.backward_pass_id() != -1:
-            self._phase = Phase.BACKWARD
+        if _backward_pass_id() != -1:
+            self._phase = _BACKWARD
             # It outlived the forward pass only because backward needed it.
-            if block.role is Role.TEMPORARIES and block.phase is Phase.FORWARD:
+            if block.phase is _FORWARD and block.role is _TEMPORARIES:
                 block.role = Role.ACTIVATIONS
-        self.current -= block.size
-        self.history.events.append((block, -block.size, self._phase))
+        self.current -= size
+        self.history.events.append((block, -size, self._phase))

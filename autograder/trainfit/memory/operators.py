@@ -36,6 +36,7 @@ class Traits:
 
 
 _BY_NAME = {
+    "_unsafe_view": Effect.NOTHING,
     "detach": Effect.DETACH,
     "lift_fresh": Effect.LIFTS,
     "set_": Effect.SETS_STORAGE,

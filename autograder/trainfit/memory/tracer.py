@@ -19,10 +19,12 @@ _NO_KEYWORDS: dict[str, Any] = {}
 # Bound once, for the path that every operator takes.
 _in_function_mode, _backward_pass_id = internals.in_function_mode, internals.backward_pass_id
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, internals.any_requires_grad
-_FORWARD, _BACKWARD, _TEMPORARIES = Phase.FORWARD, Phase.BACKWARD, Role.TEMPORARIES
+_FORWARD, _BACKWARD, _OPTIMIZER = Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER
+_TEMPORARIES, _ACTIVATIONS = Role.TEMPORARIES, Role.ACTIVATIONS
 _LOOKED_INTO = (Effect.COMPOSITE, Effect.PYTHON)
 _PLAIN, _SEQUENCES = torch.Tensor, (list, tuple)
-_NOTHING, _ALLOCATES = Effect.NOTHING, Effect.ALLOCATES
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_NOTHING, _ALLOCATES, _DETACH = Effect.NOTHING, Effect.ALLOCATES, Effect.DETACH
 
 
 class Tracer(internals.DispatchMode):
@@ -38,6 +40,8 @@ class Tracer(internals.DispatchMode):
         self._last_code: CodeType | None = None
         self._last_offset = 0
         self._last_line: Line | None = None
+        self._last_backward = -1
+        self._backward_line: Line | None = None
 
     @internals.never_compiled
     def __torch_dispatch__(
@@ -65,6 +69,10 @@ class Tracer(internals.DispatchMode):
             except torch.OutOfMemoryError:
                 del result  # what was refused must not live on in the traceback
                 raise
+        elif effect is _DETACH:
+            result = traits.call(*args, **kwargs)
+            if (leaf := internals.accumulating_leaf()) is not None:
+                self._note_gradient(leaf, result)
         else:
             result = self._run_unusual(traits, args, kwargs, sys._getframe().f_back)
         if self._count_flops and traits.flops and effect not in _LOOKED_INTO:
@@ -84,7 +92,9 @@ class Tracer(internals.DispatchMode):
             ledger.add(storage, role, Phase.FORWARD, None)
 
     def block_of(self, tensor: Any) -> Block | None:
-        return self.device.blocks.get(id(_storage(internals.local(tensor))))
+        if type(tensor) not in _ORDINARY:
+            tensor = internals.local(tensor)
+        return self.device.blocks.get(id(_storage(tensor)))
 
     def set_role(self, tensor: Any, role: Role) -> None:
         if (block := self.block_of(tensor)) is not None:
@@ -113,10 +123,7 @@ class Tracer(internals.DispatchMode):
         if effect is Effect.RESIZES:
             sizes = [(storage, storage.nbytes()) for storage in _storages((args[:1], kwargs))]
         result = traits.call(*args, **kwargs)
-        if effect is Effect.DETACH:
-            if (leaf := internals.accumulating_leaf()) is not None:
-                self._note_gradient(leaf, result)
-        elif effect is Effect.RESIZES:
+        if effect is Effect.RESIZES:
             for storage, size in sizes:
                 if storage.nbytes() != size:
                     self.resized(storage, caller)
@@ -138,7 +145,7 @@ class Tracer(internals.DispatchMode):
         role, may_replace = _TEMPORARIES, None
         if _is_grad_enabled():
             if _any_requires_grad(*args):
-                role = Role.ACTIVATIONS
+                role = _ACTIVATIONS
         elif traits.in_place_unobserved and phase is _BACKWARD and _by_engine(caller):
             may_replace = self.block_of(args[0])
         if traits.copies:
@@ -164,11 +171,19 @@ class Tracer(internals.DispatchMode):
         if self.step_code is not None and not _is_grad_enabled():
             while caller is not None:
                 if caller.f_code is self.step_code:
-                    return Phase.OPTIMIZER
+                    return _OPTIMIZER
                 caller = caller.f_back
         return _FORWARD if _backward_pass_id() == -1 else _BACKWARD
 
     def _line(self, caller: FrameType | None) -> Line | None:
+        if caller is None or caller.f_code is not internals.ENGINE_CODE:
+            return self._find_line(caller)
+        # The engine's own operators all come from the line that started this backward pass.
+        if (backward := _backward_pass_id()) != self._last_backward or backward == -1:
+            self._last_backward, self._backward_line = backward, self._find_line(caller)
+        return self._backward_line
+
+    def _find_line(self, caller: FrameType | None) -> Line | None:
         frame = caller and user_frame(caller)
         if frame is None and threading.get_ident() != self._thread:
             # CUDA runs backward on a thread of its own, while the user's thread waits.
@@ -228,9 +243,8 @@ def _by_engine(caller: FrameType | None) -> bool:
 def _role_of_copy(caller: FrameType | None) -> Role | None:
     if internals.accumulating_leaf() is not None and _by_engine(caller):
         return Role.GRADIENTS
-    for frame in frames(caller):
-        if any(frame.f_code is code for code in internals.PARAMETER_CODES):
+    while caller is not None and not is_user_file((code := caller.f_code).co_filename):
+        if code is internals.PARAMETER_COPY_CODE or code is internals.MODULE_MOVE_CODE:
             return Role.PARAMETERS
-        if is_user_file(frame.f_code.co_filename):
-            break
+        caller = caller.f_back
     return None
