@@ -81,6 +81,6 @@ def record(*, memory: Memory | None = None, max_updates: int | None = None) -> I
         with recorder.watching():
             yield recording
     finally:
-        recording.updates, recording.failure = recorder.updates, watch.failure
+        recording.updates, recording.failure = recorder.updates.count, watch.failure
         found = [finding for rule in rules for finding in rule.findings.values()]
         recording.findings = sorted(found, key=lambda finding: finding.severity != "error")

@@ -1,22 +1,28 @@
-"""What can be read from a learning-rate scheduler."""
+"""Tell of each learning-rate scheduler's steps, and of what it was sized for."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from trainfit.loop import _torch
+from trainfit.loop import _torch, events
+from trainfit.loop.identity import IdentityMap
+from trainfit.loop.optimizers import Optimizers
+from trainfit.loop.watch import Original, Watch, here
+from trainfit.patching import wrapped
 
 
-def classes_with_own_step(base: type = LRScheduler) -> Iterator[type]:
+def _classes_with_own_step(base: type = LRScheduler) -> Iterator[type]:
     if "step" in vars(base):
         yield base
     subclass: type
     for subclass in base.__subclasses__():
-        yield from classes_with_own_step(subclass)
+        yield from _classes_with_own_step(subclass)
 
 
-def horizon(scheduler: LRScheduler) -> int | None:
+def _horizon(scheduler: LRScheduler) -> int | None:
     """The number of steps in which the schedule means to finish, where it has one."""
     start, last = _torch.stages(scheduler)
     match last:
@@ -34,3 +40,43 @@ def horizon(scheduler: LRScheduler) -> int | None:
         case _:
             return None
     return start + int(length) if length else None
+
+
+class Schedulers:
+    def __init__(self, watch: Watch, optimizers: Optimizers) -> None:
+        self._watch, self._optimizers = watch, optimizers
+        self._schedulers: IdentityMap[events.Scheduler] = IdentityMap()
+        self._made_at: IdentityMap[events.Site] = IdentityMap()
+
+    def patches(self) -> Iterator[AbstractContextManager[Any]]:
+        yield _torch.around_scheduler_start(self._watch.when_on(self._start))
+        for kind in dict.fromkeys(_classes_with_own_step()):
+            yield wrapped(kind, "step", self._watch.when_on(self._step))
+
+    def _start(self, original: Original, scheduler: Any) -> Any:
+        self._made_at.put(scheduler, here())
+        return self._watch.unwatched(original, scheduler)
+
+    def _step(self, original: Original, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = self._watch.unwatched(original, scheduler, *args, **kwargs)
+        given = any(value is not None for value in (*args, *kwargs.values()))
+        self._watch.look(self._after_step, scheduler, given)
+        return result
+
+    def _after_step(self, scheduler: Any, given: bool) -> None:
+        optimizer = getattr(scheduler, "optimizer", None)
+        if optimizer is None:
+            return
+        name = type(scheduler).__name__
+        handle = self._schedulers.get(scheduler) or self._schedulers.put(
+            scheduler,
+            events.Scheduler(
+                name,
+                self._optimizers.handle(optimizer),
+                _horizon(scheduler),
+                self._made_at.get(scheduler),
+            ),
+        )
+        position = getattr(scheduler, "last_epoch", 0)
+        stepped = _torch.has_stepped(optimizer)
+        self._watch.emit(events.SchedulerStep(here(), handle, position, given, stepped))
