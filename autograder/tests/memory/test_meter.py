@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import io
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import trainfit
 from trainfit.errors import TrainfitError
-from trainfit.memory import history
+from trainfit.memory import history, sizing
 from trainfit.units import KiB, MiB
 
 
@@ -164,6 +165,38 @@ def test_work_goes_on_after_a_refusal():
 def test_a_huge_request_never_reaches_the_host_allocator(terabytes):
     with pytest.raises(torch.OutOfMemoryError, match="GiB"), measure("16MiB"):
         terabytes()
+
+
+def test_sizing_on_the_meta_device_and_for_real_are_not_confused():
+    for device in ("meta", "cpu", "meta"):
+        with contextlib.suppress(torch.OutOfMemoryError), measure("16MiB") as m:
+            torch.ones(1, device=device).expand(2**25 + 1).contiguous()
+        assert (m.usage.refused is None) == (device == "meta")
+    with measure("16MiB"):
+        torch.ones(2**25 + 2, device="meta")
+    assert sizing.huge_results(torch.ops.aten.ones.default, ([2**25 + 2],), {}) == (2**27 + 8,)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_distances_between_all_rows_are_sized_before_they_are_made(p, monkeypatch):
+    monkeypatch.setattr(sizing, "refused_by_host", lambda error: None)
+    rows = torch.ones(10**6, 1)
+    with pytest.raises(torch.OutOfMemoryError, match="GiB"), measure("64MiB"):
+        torch.cdist(rows, rows, p)
+
+
+@pytest.mark.parametrize(
+    "exabytes",
+    [
+        lambda: torch.empty(0).resize_(10**17),
+        lambda: torch.arange(0, 1, 1e-17),
+        lambda: torch.ones(1).repeat_interleave(torch.tensor([10**17])),
+        lambda: torch.bincount(torch.tensor([10**17])),
+    ],
+)
+def test_a_request_that_the_host_refuses_meets_the_budget(exabytes):
+    with pytest.raises(torch.OutOfMemoryError, match="total capacity of 16"), measure("16MiB"):
+        exabytes()
 
 
 @pytest.mark.parametrize("budget", ["lots", "-1MiB", -1, True, float("nan"), "64 MiBs", []])

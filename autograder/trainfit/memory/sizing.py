@@ -1,6 +1,7 @@
 """Size a result before making it, so that a huge request meets the budget, not the host's RAM."""
 
 import math
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,13 +13,15 @@ from trainfit.units import MiB
 HUGE = 64 * MiB  # anything smaller is safe to make first and count afterwards
 _WIDEST_ELEMENT = 16
 _CACHE_LIMIT = 10_000
+_ALL_PAIRS = ("_cdist_forward", "_euclidean_dist", "_pdist_forward")  # n rows give n x n results
+_HOST_REFUSAL = re.compile(r"DefaultCPUAllocator: .*you tried to allocate (\d+) bytes")
 
 _sizes: dict[Hashable, tuple[int, ...]] = {}
 
 
 def huge_results(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, ...]:
     """The bytes of each huge result of this call. Empty too if the values decide the size."""
-    if _most_elements(args) * _WIDEST_ELEMENT < HUGE:
+    if _most_elements(args) * _WIDEST_ELEMENT < HUGE and not _pairs_rows(operator):
         return ()
     key = (id(operator), _signature(args), _signature(tuple(kwargs.items())))
     if key not in _sizes:
@@ -26,6 +29,16 @@ def huge_results(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             _sizes.clear()
         _sizes[key] = tuple(size for size in _dry_run(operator, args, kwargs) if size >= HUGE)
     return _sizes[key]
+
+
+def refused_by_host(error: RuntimeError) -> int | None:
+    """The bytes that the host's allocator could not find, if that is what the error says."""
+    match = _HOST_REFUSAL.search(str(error))
+    return int(match[1]) if match else None
+
+
+def _pairs_rows(operator: Any) -> bool:
+    return operator.__name__.startswith(_ALL_PAIRS)
 
 
 def _most_elements(args: Any) -> float:
@@ -44,12 +57,12 @@ def _most_elements(args: Any) -> float:
 
 def _signature(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype
+        return value.shape, value.dtype, value.is_meta
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     if isinstance(value, float) and abs(value) <= 1:
         return float  # a rate or a weight, which changes often and sizes nothing
-    return value if isinstance(value, int | float | str | torch.dtype) else None
+    return value if isinstance(value, int | float | str | torch.dtype | torch.device) else None
 
 
 def _dry_run(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:

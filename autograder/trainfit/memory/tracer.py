@@ -61,9 +61,9 @@ class Tracer(internals.DispatchMode):
             result = traits.call(*args, **kwargs)
         elif effect is _ALLOCATES:
             if self._size_first and not types:
-                for size in sizing.huge_results(func, args, kwargs):
-                    self.device.require(rounded(size))
-            result = traits.call(*args, **kwargs)
+                result = self._run_within_budget(traits, args, kwargs)
+            else:
+                result = traits.call(*args, **kwargs)
             try:
                 self._count(result, traits, args, sys._getframe().f_back)
             except torch.OutOfMemoryError:
@@ -107,6 +107,18 @@ class Tracer(internals.DispatchMode):
         role = before.role if before is not None else Role.TEMPORARIES
         ledger.add(storage, role, self._phase(caller), self._line(caller))
 
+    def _run_within_budget(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A request too large for the host too must fail as it would on the GPU."""
+        if traits.effect is _ALLOCATES:
+            for size in sizing.huge_results(traits.operator, args, kwargs):
+                self.device.require(rounded(size))
+        try:
+            return traits.call(*args, **kwargs)
+        except RuntimeError as error:  # its size could not be known beforehand
+            if refused := sizing.refused_by_host(error):
+                self.device.require(rounded(refused))
+            raise
+
     def _run_unusual(
         self, traits: Traits, args: Any, kwargs: dict[str, Any], caller: FrameType | None
     ) -> Any:
@@ -122,7 +134,10 @@ class Tracer(internals.DispatchMode):
                     return internals.run_kernel(traits.operator, on_cuda, *args, **kwargs)
         if effect is Effect.RESIZES:
             sizes = [(storage, storage.nbytes()) for storage in _storages((args[:1], kwargs))]
-        result = traits.call(*args, **kwargs)
+        if self._size_first:
+            result = self._run_within_budget(traits, args, kwargs)
+        else:
+            result = traits.call(*args, **kwargs)
         if effect is Effect.RESIZES:
             for storage, size in sizes:
                 if storage.nbytes() != size:
