@@ -70,6 +70,21 @@ def test_an_error_is_in_the_text_the_json_and_the_page(doctor, tmp_path):
     assert "# &lt;b&gt;" in page and "# <b>" not in page and "data:image/png" in page
 
 
+@pytest.mark.parametrize(
+    ("step", "severity", "line"),
+    [
+        ("optimizer.step", "error", 6),
+        ("pass", "error", 5),
+        ("if step > 100: optimizer.step()", "note", 5),
+        ("print(model.weight.grad)", "note", 5),
+    ],
+)
+def test_an_optimizer_that_never_steps_is_an_error_if_no_line_could(doctor, step, severity, line):
+    findings = doctor(LOOP.replace("optimizer.step()", step)).report["findings"]
+    found = [(f["rule"], f["severity"], f["line"]) for f in findings]
+    assert found == [("optimizer-never-steps", severity, line)]
+
+
 def test_arguments_and_siblings_are_the_scripts_own(doctor, tmp_path):
     (tmp_path / "doctor_sibling.py").write_text("WORD = 'near'", encoding="utf-8")
     source = "import sys, doctor_sibling as s\nprint(__name__, s.WORD, *sys.argv)"

@@ -205,7 +205,7 @@ def test_schedules(make, batch, epoch, expected):
             lambda j: j.model[0].register_forward_hook(lambda m, x, y: y.detach()),
             "parameters-get-no-gradient?",
         ),
-        (lambda j: j.optimizer.param_groups[0].update(lr=0), "parameters-never-change?"),
+        (lambda j: j.optimizer.param_groups[0].update(lr=0), "parameters-never-change"),
         (lambda j: j.optimizer.param_groups[0].update(lr=1e-60), "parameters-never-change"),
     ],
 )

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -59,6 +60,15 @@ def is_transformed() -> bool:
 def in_custom_function() -> bool:
     """Whether grad is off only because an autograd.Function, such as a checkpoint, is running."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def runs_custom_function(frame: FrameType) -> bool:
+    """Whether this frame is where autograd calls a method of an autograd.Function."""
+    return frame.f_globals is vars(torch.autograd.function)
 
 
 def around_module_calls(around: Around) -> AbstractContextManager[None]:
@@ -236,6 +246,10 @@ def nodes(roots: Sequence[Any], seen: set[Any] | None = None) -> Iterator[Any]:
             if child is not None and child not in seen:
                 seen.add(child)
                 queue.append(child)
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def node_numbers(roots: Sequence[Any]) -> Iterator[int]:

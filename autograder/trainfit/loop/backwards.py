@@ -46,7 +46,6 @@ class Backwards:
         watch.look(self._gradients.catch_up, site)
         describe = watch.look(self._before_backward, site, roots, args[0])
         self._updates.stop_at_limit()
-        self._optimizers.stepped_unwatched = False
         try:
             result = watch.unwatched(original, roots, *args, **kwargs)
         except Exception:
@@ -61,20 +60,26 @@ class Backwards:
                 if (leaf := _torch.leaf(node)) is not None:
                     self._ledger.add(leaf)
             self._ledger.look()
+        self._optimizers.announce()
         self._graphs.before_backward(roots, site)
         factor, mean = read_loss(roots, gradients)
         forwards, passes = self._models.differentiated(roots), self._loaders.feeding()
         return partial(events.Backward, forwards=forwards, passes=passes, factor=factor, mean=mean)
 
     def _after_backward(self, site: events.Site, describe: Any) -> None:
+        step = self._optimizers.step_in_hooks(site)
         changes = self._ledger.look()
         self._ledger.look_at_weights()
-        self._gradients.tell_cleared(site, changes)  # a hook may step and clear during backward
+        self._gradients.tell_cleared(site, changes)  # a hook may clear during backward
         received = frozenset(change.parameter for change in changes if change.present)
+        if step:
+            received |= step.live
         finite = all(math.isfinite(change.after) for change in changes)
         self._watch.emit(describe(site, received, finite=finite, in_closure=steps_running() > 0))
         self._graphs.after_backward(received)
-        if self._gradients.by_hand and self._optimizers.stepped_unwatched:
-            self._updates.count_step(self._gradients.by_hand, received, site)
-        else:
-            self._gradients.computed(received)
+        self._gradients.computed(received)
+        if step:
+            self._watch.emit(step)
+            if cleared := step.live - self._ledger.live(step.live):
+                self._watch.emit(events.Cleared(site, cleared))
+            self._updates.count_step(step.optimizer, step.held, site)

@@ -18,13 +18,23 @@ class Site:
     stack: tuple[Line, ...] = field(default=(), compare=False)  # those lines, innermost first
 
 
+class Origin(NamedTuple):
+    """Where a layer's parameter was made."""
+
+    site: Site
+    optimizers_before: int
+    in_forward: bool
+
+
 @dataclass(eq=False, slots=True)
 class Parameter:
     """Stands for one tensor that could be trained. The recorder keeps its fields up to date."""
 
     name: str
     shape: tuple[int, ...]
+    origin: Origin | None = None  # if it was made during the recording
     in_model: bool = False  # part of a model that ran, and not since replaced there
+    offered: bool = False  # to an optimizer, whether or not that has stepped
     held: bool = False  # by an optimizer that has stepped
     received: bool = False  # has had a gradient
     largest_gradient: float = 0.0  # by norm
@@ -40,6 +50,8 @@ class Model:
 
     name: str
     parameters: Parameters = field(default_factory=frozenset)
+    listed: Parameters = frozenset()  # of layers that it runs, but keeps in a plain list or dict
+    remade: Parameters = frozenset()  # of layers that its last forward made, ran and dropped
 
 
 @dataclass(eq=False, slots=True)
@@ -47,6 +59,8 @@ class Optimizer:
     name: str
     stock: bool = False  # one of torch's own, so what it does is known
     steps: int = 0
+    made_at: Site | None = None
+    number: int | None = None  # how many were made before it in the recording
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +69,7 @@ class Scheduler:
     optimizer: Optimizer
     horizon: int | None  # the number of its own steps that it was sized for, if it says
     made_at: Site | None
+    period: int | None  # its steps between decays, or up to the last of its milestones
 
 
 @dataclass(eq=False, slots=True)
@@ -90,6 +105,7 @@ class Pass:
     backwards: int = 0  # that came next after one of its batches
     optimizer: Optimizer | None = None  # the first to step after those
     draws: dict[int, tuple[Draw, ...]] = field(default_factory=dict)  # by worker
+    own_draws: tuple[Draw, ...] = ()  # for its first batch, where it has no workers
     rows: dict[int, list[int]] = field(default_factory=dict)  # hashes of the first, by worker
     all_rows: bool = False
 
@@ -135,8 +151,10 @@ class Forward(Event):
     model: Model
     training: bool
     mode_just_set: bool  # train() or eval() was called on it since its last forward
+    switched_at: Site | None  # the call that last changed its mode
     layers_training: frozenset[str]  # kinds of mode-dependent layer that ran in training mode
     layers_evaluating: frozenset[str]
+    fixed_dropout: Line | None  # a call of the function that is not told the mode
     grad_enabled: bool
     inputs: int | None  # a checksum
     inputs_need_grad: bool
@@ -196,15 +214,23 @@ class Clip(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Offered(Event):
+    """An optimizer that has not yet stepped was made here, or told here to clear its gradients."""
+
+    optimizer: Optimizer
+    parameters: Parameters
+
+
+@dataclass(frozen=True, slots=True)
 class Step(Event):
     optimizer: Optimizer
     held: Parameters  # those that require grad
     live: Parameters  # those with a gradient that is not all zeros
     rate: float | None  # the largest learning rate
     opaque: bool
-    nested: bool  # called by another optimizer's step
-    inherited: bool  # a first step, on weights that are just as another optimizer left them
-    rounding: Rounding | None  # at some steps of 16-bit weights
+    nested: bool = False  # called by another optimizer's step
+    inherited: bool = False  # a first step, on weights just as another optimizer left them
+    rounding: Rounding | None = None  # at some steps of 16-bit weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,6 +262,7 @@ class Recomputed(Event):
     redrawn: tuple[str, ...]  # generators that gave other numbers than in the first run
     other_layers: bool
     threads: bool  # others were running
+    hand_written: bool = False  # by an autograd.Function of the user's
 
 
 @dataclass(frozen=True, slots=True)

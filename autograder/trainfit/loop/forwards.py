@@ -1,32 +1,62 @@
 """Follow calls of modules, and tell of each outermost one."""
 
+import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from trainfit import callsite
 from trainfit.loop import _torch, events
 from trainfit.loop.checkpoints import Checkpoints
+from trainfit.loop.graphs import Graphs
+from trainfit.loop.identity import IdentityMap
+from trainfit.loop.layers import DROPOUT, mode_dependence
+from trainfit.loop.ledger import Ledger
 from trainfit.loop.models import Call, Models
 from trainfit.loop.updates import Updates
 from trainfit.loop.watch import Original, Watch, here
 from trainfit.patching import wrapped
 
 
+def _forward_called_by_name() -> FrameType | None:
+    """The frame of a `model.forward(x)` that is running, which no module call has opened."""
+    running = [f for f in callsite.frames(sys._getframe(1)) if f.f_code.co_name == "forward"]
+    return running[-1] if running and running[-1].f_code.co_argcount else None
+
+
 class Forwards:
     def __init__(
-        self, watch: Watch, models: Models, checkpoints: Checkpoints, updates: Updates
+        self,
+        watch: Watch,
+        ledger: Ledger,
+        models: Models,
+        graphs: Graphs,
+        checkpoints: Checkpoints,
+        updates: Updates,
     ) -> None:
-        self._watch, self._models = watch, models
+        self._watch, self._ledger, self._models, self._graphs = watch, ledger, models, graphs
         self._checkpoints, self._updates = checkpoints, updates
         self._call: Call | None = None
+        self._mode_site: events.Site | None = None
+        self._owners: IdentityMap[tuple[weakref.ref[nn.Module] | None]] = IdentityMap()
+        self._by_name: tuple[int, int, events.Forward] | None = None  # ids: owner, first layer
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield _torch.around_module_calls(self._module_call)
         yield _torch.around_compiled_calls(self._compiled_call)
         yield wrapped(nn.Module, "train", self._watch.when_on(self._set_mode))
+        yield register_module_parameter_registration_hook(self._parameter_made)
+
+    def _parameter_made(self, module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
+        if type(tensor) is nn.Parameter and self._watch.is_on():
+            origin = events.Origin(here(), self._ledger.optimizers_made, self._call is not None)
+            self._ledger.origins.put(tensor, origin)
 
     @contextmanager
     def _compiled_call(self) -> Iterator[None]:
@@ -46,7 +76,13 @@ class Forwards:
         if self._checkpoints.running:
             self._watch.look(self._checkpoints.visit, module)
         if not self._watch.is_on():
+            if id(module) in self._checkpoints.first_draws:
+                self._watch.look(
+                    self._checkpoints.drawn_again, module, args, torch.is_grad_enabled()
+                )
             return original(module, *args, **kwargs)
+        if _torch.in_custom_function() and self._watch.look(mode_dependence, module) == DROPOUT:
+            self._watch.look(self._checkpoints.drawn_in_function, module, args)
         if self._call is not None:
             self._visit(self._call, module)
             return original(module, *args, **kwargs)
@@ -66,7 +102,7 @@ class Forwards:
             raise
         finally:
             self._call = None
-        self._watch.look(self._after_forward, call, module, (*args, *kwargs.values()))
+        self._watch.look(self._after_forward, call, module, (*args, *kwargs.values()), output)
         return output
 
     def _visit(self, call: Call, module: nn.Module) -> None:
@@ -77,9 +113,37 @@ class Forwards:
         except Exception:
             self._watch.fail()
 
-    def _after_forward(self, call: Call, module: nn.Module, inputs: Sequence[Any]) -> None:
-        self._watch.emit(self._models.finish(call, module, inputs, here()))
+    def _after_forward(
+        self, call: Call, module: nn.Module, inputs: Sequence[Any], output: Any
+    ) -> None:
+        frame = _forward_called_by_name()
+        owner = self._owner(module, frame) if frame else None
+        if frame is None or owner is None:
+            forward = self._models.finish(call, module, inputs, None)
+        elif self._by_name and self._by_name[0] == id(owner) and self._by_name[1] != id(module):
+            self._models.extend(self._by_name[2])
+            return
+        else:  # its first layer stands for the whole call
+            self._models.visit_all(call, owner)
+            forward = self._models.finish(call, owner, inputs, frame.f_back)
+            self._by_name = id(owner), id(module), forward
+        self._watch.emit(forward)
+        self._graphs.after_forward(forward, output)
+
+    def _owner(self, layer: nn.Module, frame: FrameType) -> nn.Module | None:
+        """Read once for each layer, because reading a frame's variables keeps them alive."""
+        if (known := self._owners.get(layer)) is None:
+            owner: Any = frame.f_locals.get(frame.f_code.co_varnames[0])
+            owns = isinstance(owner, nn.Module) and any(x is layer for x in owner.modules())
+            known = self._owners.put(layer, (weakref.ref(owner) if owns else None,))
+        return known[0]() if known[0] else None
 
     def _set_mode(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._models.mode_set(module)
-        return original(module, *args, **kwargs)
+        outer, before = self._mode_site, module.training
+        self._mode_site = site = outer or here()
+        try:
+            result = original(module, *args, **kwargs)
+        finally:
+            self._mode_site = outer
+        self._models.mode_set(module, site, switched=module.training != before)
+        return result

@@ -70,7 +70,7 @@ def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
         yield name, thing.__self__
     elif kind is FunctionType:
         if is_user_file(thing.__code__.co_filename):
-            yield from _variables(thing)
+            yield from variables(thing)
     elif kind.__dictoffset__:
         attributes = object.__getattribute__(thing, "__dict__")
         yield from ((f"{name}.{key}", item) for key, item in attributes.items())
@@ -79,7 +79,8 @@ def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
                 yield from ((f"{name}.{key}", item) for key, item in vars(base).items())
 
 
-def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    """The globals and the enclosing variables that a function names."""
     code = function.__code__
     yield from ((n, function.__globals__[n]) for n in code.co_names if n in function.__globals__)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -90,8 +91,12 @@ def _variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def states(generators: dict[str, Any]) -> dict[str, bytes]:
-    """A digest of each one's state, the same in any process. It draws nothing."""
-    return {name: hashlib.sha256(_state(one)).digest()[:12] for name, one in generators.items()}
+    return {name: digest(generator) for name, generator in generators.items()}
+
+
+def digest(generator: Any) -> bytes:
+    """Of its state, and the same in any process. It draws nothing."""
+    return hashlib.sha256(_state(generator)).digest()[:12]
 
 
 def _state(generator: Any) -> bytes:

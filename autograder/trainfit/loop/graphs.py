@@ -35,22 +35,41 @@ class _Mark:
     update: int
     owner: events.Parameter | None = None  # tells models apart: each may keep its last graph
     reused: bool = False  # by the backward of a later step
+    model: events.Model | None = None  # whose output it is on, until a backward goes through it
 
 
 class Graphs:
     def __init__(self, watch: Watch, ledger: Ledger, memory: Memory | None) -> None:
         self._watch, self._ledger, self._memory = watch, ledger, memory
         self._marks: weakref.WeakValueDictionary[int, _Mark] = weakref.WeakValueDictionary()
+        self._unused: weakref.WeakValueDictionary[int, _Mark] = weakref.WeakValueDictionary()
         self._updates = 0
         self._first_node = 0  # of those made since the last step
         self._stepped_in_autocast: events.Parameters = frozenset()
         self._suspicious: int | None = _SUSPICIOUS_STEPS  # None once they have been reported
         self._next_count = 2
 
+    def _is_sampled(self) -> bool:
+        return self._updates < _PERIOD or self._updates % _PERIOD < _MARKED_PER_PERIOD
+
+    def after_forward(self, forward: events.Forward, output: Any) -> None:
+        """Mark a graph that may never see a backward, such as a validation's."""
+        if (
+            forward.grad_enabled
+            and self._suspicious
+            and (self._is_sampled() or not forward.training)
+        ):
+            node: Any = output.grad_fn if type(output) is torch.Tensor else None
+            if node is not None and forward.model.parameters and len(self._unused) < _PERIOD:
+                mark = _Mark(forward.site, self._updates, model=forward.model)
+                self._unused[_torch.node_number(node)] = node.metadata[id(self._unused)] = mark
+
     def before_backward(self, roots: Sequence[Any], site: events.Site) -> None:
-        if self._updates >= _PERIOD and self._updates % _PERIOD >= _MARKED_PER_PERIOD:
+        if not self._is_sampled():
             return
         nodes = _torch.operations(roots)
+        for number in nodes.keys() & self._unused.keys():
+            self._unused.pop(number, None)
         fresh = sorted(number for number in nodes if number >= self._first_node)
         for number in nodes.keys() - fresh:
             if mark := self._marks.get(number):
@@ -73,6 +92,11 @@ class Graphs:
                 mark.owner = min(received, key=id, default=None)
 
     def stepped(self, parameters: events.Parameters) -> None:
+        for number, mark in list(self._unused.items()) if self._unused else ():
+            # Once all of its weights have moved on, no backward can use it.
+            if mark.model and mark.model.parameters <= parameters:
+                mark.owner = min(mark.model.parameters, key=id)
+                self._marks[number] = self._unused.pop(number)
         self._first_node = _torch.next_node_number()
         self._stepped_in_autocast = parameters if _torch.in_autocast() else frozenset()
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from trainfit.loop import _torch
-from trainfit.loop.events import Parameter, Parameters
+from trainfit.loop.events import Origin, Parameter, Parameters
 from trainfit.loop.identity import IdentityMap
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -63,6 +63,8 @@ class Ledger:
         self._entries: dict[Parameter, _Entry] = {}
         self._parameters: IdentityMap[Parameter] = IdentityMap()
         self._witnesses: dict[Parameter, int | None] = {}
+        self.origins: IdentityMap[Origin] = IdentityMap()  # of tensors that are not watched yet
+        self.optimizers_made = 0
 
     def find(self, tensor: torch.Tensor) -> Parameter | None:
         return self._parameters.get(tensor)
@@ -74,10 +76,12 @@ class Ledger:
         if not is_plain(tensor) or not tensor.is_leaf or tensor.is_meta:
             return None
         parameter = Parameter(f"a tensor of shape {tuple(tensor.shape)}", tuple(tensor.shape))
+        parameter.origin = self.origins.pop(tensor)
         self._entries[parameter] = _Entry(weakref.ref(tensor), parameter)
         return self._parameters.put(tensor, parameter)
 
     def forget(self, tensor: torch.Tensor) -> None:
+        self.origins.pop(tensor)
         if parameter := self._parameters.pop(tensor):
             del self._entries[parameter]
             parameter.moved = True  # it can no longer be said to stand still

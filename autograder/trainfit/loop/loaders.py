@@ -13,7 +13,7 @@ from trainfit.callsite import Line, is_user_file
 from trainfit.loop import _torch, events
 from trainfit.loop.identity import IdentityMap
 from trainfit.loop.watch import Original, Watch, here
-from trainfit.loop.workers import Probe
+from trainfit.loop.workers import Probe, without_workers
 from trainfit.patching import replaced, wrapped
 
 _MOST_ROWS = 4096  # fingerprinted in one pass
@@ -24,6 +24,7 @@ _MOST_BYTES = 2**26
 class _Reading:
     current: events.Pass
     pipe: Any = None  # from its workers
+    draws_here: bool = False  # its next batch is its first, and is made in this process
     rows_left: int = 0
     bytes_left: int = _MOST_BYTES
 
@@ -76,7 +77,8 @@ class Loaders:
         dataset.passes += 1
         current = events.Pass(here(), dataset, early=dataset.passes <= events.EARLY_PASSES)
         compared = dataset.iterable and loader.num_workers > 1 and current.early
-        return _Reading(current, rows_left=_MOST_ROWS if compared else 0)
+        draws_here = current.early and not loader.num_workers
+        return _Reading(current, draws_here=draws_here, rows_left=_MOST_ROWS if compared else 0)
 
     def _started(self, loader: DataLoader[Any], iterator: Any, reading: _Reading) -> None:
         current = reading.current
@@ -94,7 +96,11 @@ class Loaders:
         if reading is None:
             return original(iterator)
         try:
-            batch = original(iterator)
+            if reading.draws_here:
+                reading.draws_here = False
+                batch, reading.current.own_draws = without_workers(original, iterator)
+            else:
+                batch = original(iterator)
         except StopIteration:
             reading.current.exhausted = True
             reading.pipe = None

@@ -1,7 +1,6 @@
 """Describe calls of modules, and match them with the backward passes that use their graphs."""
 
 import dis
-import inspect
 import weakref
 from bisect import bisect_right
 from collections import deque
@@ -9,43 +8,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import islice, pairwise
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from trainfit import callsite
+from trainfit.callsite import Line
 from trainfit.loop import _torch
-from trainfit.loop.events import Forward, Half, Model, Parameters, Site, UnusedGraph
+from trainfit.loop.events import Forward, Half, Model, Parameter, Parameters, Site, UnusedGraph
 from trainfit.loop.identity import IdentityMap
+from trainfit.loop.layers import mode_dependence
 from trainfit.loop.ledger import Ledger, checksum, is_plain
+from trainfit.loop.watch import here
 
-DROPOUT, BATCH_NORM, OWN_CODE = "dropout", "BatchNorm", "code that reads self.training"
 _GRAPHS_KEPT = 256
 _STEPS_WAITED = 16
 _INPUTS_READ = 8
-_reads_mode: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
-
-
-def _mode_dependence(module: nn.Module) -> str | None:
-    if isinstance(module, _torch.DROPOUT):
-        return DROPOUT if module.p else None
-    if isinstance(module, _torch.NORM):
-        return BATCH_NORM if module.track_running_stats else None
-    if isinstance(module, nn.MultiheadAttention):
-        return DROPOUT if module.dropout else None
-    if isinstance(module, nn.RNNBase):
-        return DROPOUT if module.dropout and module.num_layers > 1 else None
-    kind = type(module)
-    if kind not in _reads_mode:
-        code = getattr(inspect.getattr_static(kind, "forward"), "__code__", None)
-        _reads_mode[kind] = (
-            code is not None
-            and "training" in code.co_names
-            and callsite.is_user_file(code.co_filename)
-        )
-    return OWN_CODE if _reads_mode[kind] else None
+_LAYERS_READ = 256
 
 
 def _tensors(values: Iterable[Any], depth: int = 2) -> Iterator[torch.Tensor]:
@@ -58,9 +39,9 @@ def _tensors(values: Iterable[Any], depth: int = 2) -> Iterator[torch.Tensor]:
             yield from _tensors(value, depth - 1)
 
 
-def _result_is_ignored() -> bool:
+def _result_is_ignored(caller: FrameType | None) -> bool:
     """Whether the user's call is made for its side effects: a bare statement, or `_ = ...`."""
-    frame = callsite.user_frame()
+    frame = callsite.user_frame(caller)
     if frame is None:
         return False
     return frame.f_lasti in _ignored_results(frame.f_code)
@@ -75,6 +56,17 @@ def _ignored_results(code: CodeType) -> frozenset[int]:
         if after.opname == "POP_TOP" or (after.opname.startswith("STORE") and after.argval == "_")
         for offset in range(call.offset, after.offset)
     )
+
+
+def _in_plain_containers(module: nn.Module) -> Iterator[int]:
+    """The ids of layers in lists and dicts. A list of one is a known way to hide a whole model."""
+    for owner in module.modules():
+        for name, value in vars(owner).items():
+            if type(value) in (list, tuple, dict) and name != "_modules":
+                items = value.values() if type(value) is dict else value
+                for item in islice(items, _LAYERS_READ):
+                    if isinstance(item, nn.Module) and (len(value) > 1 or not any(item.children())):
+                        yield from map(id, item.modules())
 
 
 def _half(weight: torch.Tensor) -> Half | None:
@@ -94,7 +86,9 @@ class Call:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     training: set[str] = field(default_factory=set)
     evaluating: set[str] = field(default_factory=set)
-    new_parameters: bool = False
+    fixed_dropout: Line | None = None
+    new_layers: list[weakref.ref[nn.Module]] = field(default_factory=list)  # by their parameters
+    made: list[Parameter] = field(default_factory=list)  # during a forward
     half: Half | None = None
 
 
@@ -110,61 +104,89 @@ class Models:
         self._ledger = ledger
         self._models: IdentityMap[Model] = IdentityMap()
         self._mode_set: IdentityMap[bool] = IdentityMap()
+        self._switched_at: IdentityMap[Site] = IdentityMap()
         self._waiting: deque[_Graph] = deque(maxlen=_GRAPHS_KEPT)
         self._whole: weakref.ref[torch.Tensor] | None = None
         self._wholes = 0
         self._backwards = 0
         self._steps = 0
 
-    def mode_set(self, module: nn.Module) -> None:
+    def mode_set(self, module: nn.Module, site: Site, *, switched: bool) -> None:
         self._mode_set.put(module, True)
+        if switched:
+            self._switched_at.put(module, site)
 
     def visit(self, call: Call, module: nn.Module) -> None:
         if (inner := _torch.uncompiled(module)) is not module:  # its layers will not be seen to run
-            for layer in inner.modules():
-                self._visit(call, layer)
+            self.visit_all(call, inner)
         self._visit(call, module)
 
+    def visit_all(self, call: Call, module: nn.Module) -> None:
+        for layer in module.modules():
+            self._visit(call, layer)
+
     def _visit(self, call: Call, module: nn.Module) -> None:
-        if kind := _mode_dependence(module):
-            (call.training if module.training else call.evaluating).add(kind)
+        if kind := mode_dependence(module):
+            if isinstance(kind, str):
+                (call.training if module.training else call.evaluating).add(kind)
+            else:
+                call.fixed_dropout = kind
         for tensor in _torch.own_parameters(module):
             if tensor is not None and type(tensor) is nn.Parameter:
                 known = self._ledger.find(tensor)
                 if not (known and known.in_model):
-                    call.new_parameters = True
+                    origin = self._ledger.origins.get(tensor)
+                    if origin and origin.in_forward and (made := self._ledger.add(tensor)):
+                        call.made.append(made)
+                    call.new_layers.append(weakref.ref(module))
                 if call.half is None and tensor.requires_grad:
                     call.half = _half(tensor)
 
-    def finish(self, call: Call, module: nn.Module, inputs: Iterable[Any], site: Site) -> Forward:
+    def finish(
+        self, call: Call, module: nn.Module, inputs: Iterable[Any], caller: FrameType | None
+    ) -> Forward:
         model = self._models.get(module)
-        if model is None or call.new_parameters:
+        if model is None or call.new_layers:
             model = model or self._models.put(
                 module, Model(type(_torch.uncompiled(module)).__name__)
             )
             self._list_parameters(model, module)
+            layers = [reference() for reference in call.new_layers]
+            self._list_strangers(model, module, layers)
+            model.remade = (
+                frozenset(call.made) - model.parameters if None in layers else frozenset()
+            )
         suspect = bool(call.training) and not call.grad_enabled
         tensors = [tensor for tensor in islice(_tensors(inputs), _INPUTS_READ) if is_plain(tensor)]
         sums = tuple(map(checksum, tensors))
         whole = _torch.base(tensors[0]) if tensors else None
         forward = Forward(
-            site,
+            here(caller),
             model,
             training=module.training,
             mode_just_set=bool(self._mode_set.pop(module)),
+            switched_at=self._switched_at.get(module),
             layers_training=frozenset(call.training),
             layers_evaluating=frozenset(call.evaluating),
+            fixed_dropout=call.fixed_dropout,
             grad_enabled=call.grad_enabled,
             inputs=hash(sums) if any(sums) else None,
             inputs_need_grad=any(tensor.requires_grad for tensor in tensors),
             sliced_from=None if whole is None else self._whole_number(whole),
-            output_ignored=suspect and _result_is_ignored(),
+            output_ignored=suspect and _result_is_ignored(caller),
             half=call.half,
         )
         nodes = range(call.first_node, _torch.next_node_number())
         if nodes and call.grad_enabled:
             self._waiting.append(_Graph(nodes, forward, self._backwards, self._steps))
         return forward
+
+    def extend(self, forward: Forward) -> None:
+        """Count what has run since this forward was told as part of it."""
+        if self._waiting and (graph := self._waiting[-1]).forward is forward:
+            self._waiting[-1] = graph._replace(
+                nodes=range(graph.nodes.start, _torch.next_node_number())
+            )
 
     def _whole_number(self, whole: torch.Tensor) -> int:
         if self._whole is None or self._whole() is not whole:
@@ -181,6 +203,19 @@ class Models:
                 added.name, added.in_model = name.removeprefix("_orig_mod."), True
                 found.append(added)
         model.parameters = frozenset(found)
+
+    def _list_strangers(
+        self, model: Model, module: nn.Module, layers: list[nn.Module | None]
+    ) -> None:
+        """Layers that ran, and that `module.parameters()` does not reach."""
+        listed = set(_in_plain_containers(module)) if module.training else set()
+        for layer in layers:
+            if layer is not None and id(layer) in listed and layer.training:
+                tensors = (x for x in _torch.own_parameters(layer) if x is not None)
+                strangers = set(filter(None, map(self._ledger.add, tensors))) - model.parameters
+                for parameter in strangers:
+                    parameter.in_model = True
+                model.listed |= strangers
 
     def differentiated(self, roots: Sequence[Any]) -> tuple[Forward, ...]:
         """The waiting forwards that lie behind `roots`. They wait no longer."""

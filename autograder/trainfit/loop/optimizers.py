@@ -1,6 +1,8 @@
 """Tell of each optimizer's steps."""
 
 import sys
+import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,7 +22,8 @@ from trainfit.loop.ledger import Ledger, checksum
 from trainfit.loop.models import Models
 from trainfit.loop.precision import Precision
 from trainfit.loop.updates import Updates
-from trainfit.loop.watch import Watch, here
+from trainfit.loop.watch import Original, Watch, here
+from trainfit.patching import wrapped
 
 
 def steps_running() -> int:
@@ -30,6 +33,11 @@ def steps_running() -> int:
 
 def _trainable(optimizer: Optimizer) -> list[torch.Tensor]:
     return [x for group in optimizer.param_groups for x in group["params"] if x.requires_grad]
+
+
+def _rate(optimizer: Optimizer) -> float | None:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return max((float(rate) for rate in rates if rate is not None), default=None)
 
 
 class Optimizers:
@@ -44,11 +52,15 @@ class Optimizers:
         self._stepping: list[int] = []
         self._left_as: tuple[events.Parameter | None, int] | None = None
         self._inherited = False
-        self.stepped_unwatched = False
+        self._unannounced: deque[tuple[weakref.ref[Optimizer], events.Site]] = deque(maxlen=64)
+        self._in_hooks = events.Optimizer("in backward", stock=True)  # all that step there, as one
+        self._hook_steps: dict[events.Parameter | None, float | None] = {}  # with their rates
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield register_optimizer_step_pre_hook(self._step_begins)
         yield register_optimizer_step_post_hook(self._step_ends)
+        yield wrapped(Optimizer, "__init__", self._watch.when_on(self._make))
+        yield wrapped(Optimizer, "zero_grad", self._watch.when_on(self._zero_grad))
         yield from self._precision.patches()
 
     def handle(self, optimizer: Optimizer) -> events.Optimizer:
@@ -57,13 +69,60 @@ class Optimizers:
             optimizer, events.Optimizer(kind.__name__, kind.__module__.startswith("torch.optim"))
         )
 
+    def _make(self, original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        self._watch.look(self._made, optimizer)
+
+    def _made(self, optimizer: Optimizer) -> None:
+        handle = self.handle(optimizer)
+        handle.made_at, handle.number = here(), self._ledger.optimizers_made
+        self._ledger.optimizers_made += 1
+        self._unannounced.append((weakref.ref(optimizer), handle.made_at))
+
+    def _zero_grad(
+        self, original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """This is how an optimizer that is older than the recording shows, if it never steps."""
+        if self._handles.get(optimizer) is None:
+            self.handle(optimizer)
+            self._unannounced.append((weakref.ref(optimizer), here()))
+        return original(optimizer, *args, **kwargs)
+
+    def announce(self) -> None:
+        """Call before each backward, by when a new optimizer has all of its groups."""
+        while self._unannounced:
+            reference, site = self._unannounced.popleft()
+            if (optimizer := reference()) is not None and hasattr(optimizer, "param_groups"):
+                parameters = frozenset(filter(None, map(self._ledger.add, _trainable(optimizer))))
+                for parameter in parameters:
+                    parameter.offered = True
+                self._watch.emit(events.Offered(site, self.handle(optimizer), parameters))
+
     def _step_begins(self, optimizer: Optimizer, *_: Any) -> None:
         if self._watch.is_on():
             if steps_running() == 1 and self.handle(optimizer) in self._updates.in_this_update:
                 self._updates.stop_at_limit()
             self._watch.look(self._before_step, optimizer)
-        elif not torch.compiler.is_compiling():
-            self.stepped_unwatched = True
+        elif not torch.compiler.is_compiling() and self._watch.paused and _torch.in_backward():
+            self._watch.look(self._before_hook_step, optimizer)
+
+    def _before_hook_step(self, optimizer: Optimizer) -> None:
+        self._in_hooks.stock &= self.handle(optimizer).stock
+        for tensor in _trainable(optimizer):
+            if tensor.grad is not None:
+                self._hook_steps[self._ledger.add(tensor)] = _rate(optimizer)
+
+    def step_in_hooks(self, site: events.Site) -> events.Step | None:
+        """The steps that the last backward's hooks took, as one."""
+        steps, self._hook_steps = self._hook_steps, {}
+        if not steps:
+            return None
+        self._gradients.by_hand = None
+        held = frozenset(filter(None, steps))
+        for parameter in held:
+            parameter.held = parameter.received = True
+        rate = max((rate for rate in steps.values() if rate is not None), default=None)
+        return events.Step(site, self._in_hooks, held, held, rate, opaque=None in steps)
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self._gradients.by_hand = None
@@ -98,13 +157,12 @@ class Optimizers:
         site, handle, tensors = here(), self.handle(optimizer), _trainable(optimizer)
         watched = [self._ledger.add(tensor) for tensor in tensors]
         held = frozenset(filter(None, watched))
-        rates = [group.get("lr") for group in optimizer.param_groups]
         step = events.Step(
             site,
             handle,
             held,
             live=self._ledger.live(held),
-            rate=max((float(rate) for rate in rates if rate is not None), default=None),
+            rate=_rate(optimizer),
             opaque=None in watched,
             nested=bool(outer),
             inherited=self._inherited,

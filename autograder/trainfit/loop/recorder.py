@@ -40,7 +40,7 @@ class Recorder:
         self._gradients = gradients = Gradients(watch, ledger, updates)
         optimizers = Optimizers(watch, ledger, models, gradients, updates)
         self._parts = (
-            Forwards(watch, models, checkpoints, updates),
+            Forwards(watch, ledger, models, graphs, checkpoints, updates),
             Backwards(watch, ledger, models, graphs, loaders, gradients, optimizers, updates),
             gradients,
             optimizers,

@@ -42,6 +42,15 @@ def _horizon(scheduler: LRScheduler) -> int | None:
     return start + int(length) if length else None
 
 
+def _period(scheduler: LRScheduler) -> int | None:
+    match scheduler:
+        case lr_scheduler.StepLR():
+            return int(scheduler.step_size)
+        case lr_scheduler.MultiStepLR() if scheduler.gamma < 1:
+            return int(max(scheduler.milestones, default=0))
+    return None
+
+
 class Schedulers:
     def __init__(self, watch: Watch, optimizers: Optimizers) -> None:
         self._watch, self._optimizers = watch, optimizers
@@ -60,6 +69,7 @@ class Schedulers:
     def _step(self, original: Original, scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = self._watch.unwatched(original, scheduler, *args, **kwargs)
         given = any(value is not None for value in (*args, *kwargs.values()))
+        given &= not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)  # it is given a metric
         self._watch.look(self._after_step, scheduler, given)
         return result
 
@@ -75,6 +85,7 @@ class Schedulers:
                 self._optimizers.handle(optimizer),
                 _horizon(scheduler),
                 self._made_at.get(scheduler),
+                _period(scheduler),
             ),
         )
         position = getattr(scheduler, "last_epoch", 0)

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar, TypeVarTuple
 
 import torch
@@ -19,10 +20,10 @@ _Result = TypeVar("_Result")
 _NOWHERE = callsite.Line("<unknown>", 0, "<module>")
 
 
-def here() -> events.Site:
+def here(start: FrameType | None = None) -> events.Site:
     lines = tuple(
         callsite.Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
-        for frame in callsite.frames(sys._getframe(1))
+        for frame in callsite.frames(start or sys._getframe(1))
         if callsite.is_user_file(frame.f_code.co_filename)
     )
     return events.Site(lines[0] if lines else _NOWHERE, hash(lines), lines)

@@ -1,9 +1,9 @@
-"""Runs inside a DataLoader worker, forked or spawned, and reports on its first random draws."""
+"""The random draws behind a first batch: in a worker, forked or spawned, or with none."""
 
 import contextlib
 import dis
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -17,6 +17,40 @@ from trainfit.loop.events import Draw
 _MOST_DRAWS = 6  # keeps a report short enough for workers to share one pipe
 _SETS_STATE = {"set_state", "setstate", "set_rng_state", "state", "advance", "jumped"}
 _MAKES_GENERATOR = {"default_rng", "RandomState", "Random", "Generator"}
+
+
+def _traced(fetch: Callable[..., Any], *args: Any) -> tuple[Any, list[CodeType]]:
+    """The batch, and the code that made it. Call only where no profiler is set."""
+    ran: dict[CodeType, None] = {}
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        ran[frame.f_code] = None
+
+    sys.setprofile(note)
+    try:
+        batch = fetch(*args)
+    finally:
+        sys.setprofile(None)
+    return batch, [code for code in ran if code.co_filename != __file__]
+
+
+def _may_reseed(ran: Iterable[CodeType]) -> bool:
+    names = {name for code in ran for name in code.co_names}
+    return any("seed" in name for name in names) or bool(names & (_SETS_STATE | _MAKES_GENERATOR))
+
+
+def without_workers(fetch: Callable[..., Any], *args: Any) -> tuple[Any, tuple[Draw, ...]]:
+    """The batch, and what its sampler and its dataset drew from the shared generators."""
+    if sys.getprofile() is not None:
+        return fetch(*args), ()
+    before = _torch.unseen(generators.states, generators.shared())
+    batch, ran = _traced(fetch, *args)
+    reseeds = _may_reseed(code for code in ran if is_user_file(code.co_filename))
+    return batch, tuple(
+        Draw(name, before.get(name), after, reseeds, None)
+        for name, after in _torch.unseen(generators.states, generators.shared()).items()
+        if after != before.get(name)
+    )
 
 
 @dataclass
@@ -36,22 +70,12 @@ class Probe:
 
     def _first_fetch(self, fetch: Callable[..., Any], *args: Any) -> Any:
         self._patch.close()
-        before = self._states()
-        ran: dict[CodeType, None] = {}
-
-        def note(frame: FrameType, event: str, _: object) -> None:
-            ran[frame.f_code] = None
-
-        profiler = sys.getprofile()
-        if profiler is not None:
+        if sys.getprofile() is not None:
             return fetch(*args)
-        sys.setprofile(note)
-        try:
-            batch = fetch(*args)
-        finally:
-            sys.setprofile(None)
+        before = self._states()
+        batch, ran = _traced(fetch, *args)
         with contextlib.suppress(Exception), self.pipe:
-            self.pipe.send((self._worker, self._draws(before, list(ran))))
+            self.pipe.send((self._worker, self._draws(before, ran)))
         return batch
 
     def _states(self) -> dict[str, bytes]:
@@ -62,10 +86,7 @@ class Probe:
         return {}
 
     def _draws(self, before: dict[str, bytes], ran: list[CodeType]) -> tuple[Draw, ...]:
-        names = {name for code in ran if code.co_filename != __file__ for name in code.co_names}
-        reseeds = any("seed" in name for name in names) or bool(
-            names & (_SETS_STATE | _MAKES_GENERATOR)
-        )
+        reseeds = _may_reseed(ran)
         own = [code for code in ran if is_user_file(code.co_filename)]
         return tuple(
             Draw(

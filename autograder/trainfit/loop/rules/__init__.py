@@ -17,9 +17,11 @@ from trainfit.loop.rules.base import Rule
 
 # Findings of equal severity come in this order: causes before their symptoms.
 RULES: tuple[type[Rule], ...] = (
+    parameters.OptimizerNeverSteps,
     clearing.GradientsClearedBeforeStep,
     clearing.GradientsNeverCleared,
     accumulation.MicroBatchesDiscarded,
+    accumulation.BackwardOutsideTheLoop,
     accumulation.MeanOfMeans,
     accumulation.MeansNotDivided,
     accumulation.LastWindowNeverStepped,
@@ -38,12 +40,14 @@ RULES: tuple[type[Rule], ...] = (
     parameters.ParametersGetNoGradient,
     modes.TrainingInEvalMode,
     modes.ValidationInTrainMode,
+    modes.DropoutIgnoresMode,
     modes.GraphsBuiltInValidation,
     memory.GraphsKept,
     memory.TensorsKept,
     data.DatasetRepeatedPerWorker,
     data.WorkersRepeatDraws,
     data.EpochsRepeatDraws,
+    data.SeededInEveryEpoch,
     data.MissingSetEpoch,
     data.ValidationPadded,
     weights.StateDictAliased,

@@ -165,7 +165,7 @@ class MicroBatchesDiscarded(_WindowRule):
 
     def left(self, site: Site, window: Window) -> None:
         losses = self.losses[site]
-        untouched = not any(p.moved or p.held for p in window.parameters)
+        untouched = not any(p.moved or p.held or p.offered for p in window.parameters)
         if losses.run and losses.where and untouched and not window.rewritten:
             self.tell(losses.where, losses.run, certain=False)
 
@@ -186,6 +186,38 @@ class MicroBatchesDiscarded(_WindowRule):
             "over micro-batches.",
             certain=certain,
         )
+
+
+class BackwardOutsideTheLoop(Rule):
+    """From one place: several forwards, and one backward on a loss divided by their number."""
+
+    name = "micro-batches-without-backward"
+    lesson = "04_accumulation"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last: events.Backward | None = None
+        self.unused: list[events.Forward] = []
+        self.steps: Recent[Site, int] = Recent(int)
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.last, self.unused = event, []
+
+    def on_unused_graph(self, event: events.UnusedGraph) -> None:
+        used = self.last.forwards if self.last else ()
+        if used and (used[0].site, used[0].model) == (event.site, event.forward.model):
+            self.unused.append(event.forward)
+
+    def on_step(self, event: events.Step) -> None:
+        last, unused, self.last, self.unused = self.last, self.unused, None, []
+        if last and unused and math.isclose(last.factor * (len(unused) + 1), 1, rel_tol=1e-4):
+            self.steps[last.site] += 1
+            self.report(
+                last.site,
+                f"The loss is divided among {len(unused) + 1} micro-batches, but backward runs "
+                "for one of them, so the others count for nothing. Call it for each micro-batch.",
+                certain=self.steps[last.site] > 1 and unused[0].inputs != _inputs(last),
+            )
 
 
 class MeanOfMeans(_WindowRule):
@@ -211,7 +243,7 @@ class MeanOfMeans(_WindowRule):
         padded = any(mean.count < mean.size for mean in means)
         ragged = len(set(counts[:-1])) == 1 and counts[-1] < counts[0]
         if site not in self.own_loop:
-            self.own_loop[site] |= source.in_own_loop(site)
+            self.own_loop[site] |= source.loops_round(site) > 0
         averaged = len(means) > 2 or not math.isclose(means[0].weight, 1, rel_tol=1e-4)
         one_batch = padded or (ragged and (window.one_source or self.even[site] == counts[0]))
         self.report(

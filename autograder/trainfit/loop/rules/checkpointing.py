@@ -44,17 +44,22 @@ class RecomputedWithOtherNumbers(Rule):
         if not event.redrawn or event.site.line in self.told:
             return
         self.told.add(event.site.line)
-        restorable = all(name.startswith("torch's") for name in event.redrawn)
+        site = event.site
+        if event.hand_written:
+            fix = "Save its state in forward, and set it again here under torch.random.fork_rng()."
+        elif all(name.startswith("torch's") for name in event.redrawn):
+            site = source.where_turned_off(site, "preserve_rng_state")
+            fix = "Leave preserve_rng_state at True."
+        else:
+            fix = (
+                "A checkpoint restores only torch's own generators: draw from those, or "
+                "draw outside it and pass the numbers in."
+            )
         self.report(
-            source.where_turned_off(event.site, "preserve_rng_state") if restorable else event.site,
+            site,
             f"In backward, the checkpoint at {event.site.line.place} drew other numbers from "
             f"{listed(event.redrawn)}, so the gradient belongs to a forward that never happened. "
-            + (
-                "Leave preserve_rng_state at True."
-                if restorable
-                else "A checkpoint restores only torch's own generators: draw from those, or "
-                "draw outside it and pass the numbers in."
-            ),
+            + fix,
             # Another thread may be what draws from a generator that all of them share.
             certain=not (event.threads and {*event.redrawn} <= {NUMPY, PYTHON}),
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
 
-from trainfit.loop import events
+from trainfit.loop import events, source
 from trainfit.loop.events import Dataset, Draw, Pass, Site
 from trainfit.loop.rules.base import Recent, Rule, counted
 
@@ -115,6 +115,15 @@ class EpochsRepeatDraws(_DataRule):
                     certain=True,
                 )
                 continue
+            for draw in filter(lambda draw: not draw.reseeds, run[0].own_draws):
+                if all(any(_same_stream(draw, x) for x in one.own_draws) for one in run):
+                    self.report(
+                        run[0].site,
+                        f"Each of {len(run)} epochs began with {draw.generator} in the same state, "
+                        "so this loader made the same random draws in each. Seed once, before the "
+                        "first epoch.",
+                        certain=not dataset.iterable,
+                    )
             for draw in filter(lambda draw: not draw.reseeds, run[0].draws.get(0, ())):
                 if all(any(_same_stream(draw, x) for x in one.draws.get(0, ())) for one in run):
                     self.report(
@@ -124,6 +133,43 @@ class EpochsRepeatDraws(_DataRule):
                         "worker_init_fn from get_worker_info().seed, which is new in each epoch.",
                         certain=not dataset.iterable,
                     )
+
+
+class SeededInEveryEpoch(Rule):
+    """With no DataLoader: the first batches come round again, though the loop shuffles."""
+
+    name = EpochsRepeatDraws.name
+    lesson = "09_data_and_seeds"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.backward: events.Backward | None = None
+        self.first: Recent[events.Optimizer, list[int]] = Recent(list)
+        self.latest: Recent[events.Optimizer, list[int]] = Recent(list)
+        self.repeats: Recent[events.Optimizer, Site | None] = Recent(lambda: None)
+
+    def on_backward(self, event: events.Backward) -> None:
+        self.backward = event if event.forwards and not event.passes else None
+
+    def on_step(self, event: events.Step) -> None:
+        if not self.backward or (inputs := self.backward.forwards[0].inputs) is None:
+            return
+        first, latest = self.first[event.optimizer], self.latest[event.optimizer]
+        (first if len(first) < 2 else latest).append(inputs)
+        del latest[:-2]
+        if latest == first and first[0] != first[1]:
+            self.repeats[event.optimizer] = self.repeats[event.optimizer] or self.backward.site
+
+    def on_end(self, event: events.End) -> None:
+        for optimizer, site in self.repeats.items():
+            made_at = optimizer.made_at or Site(event.site.line)
+            if site and (seeding := source.seeded_before_shuffling(site, made_at)):
+                self.report(
+                    seeding,
+                    "This seeds the generator alike in every epoch, and the batches came in the "
+                    "same order again. Seed once, before the first epoch.",
+                    certain=True,
+                )
 
 
 class MissingSetEpoch(_DataRule):

@@ -17,7 +17,7 @@ class GraphsKept(Rule):
     lesson = "03_out_of_memory"
 
     def on_graphs_kept(self, event: events.GraphsKept) -> None:
-        holder = "A tensor made here" if event.at_holder else "A tensor behind this backward"
+        holder = "A tensor made here" if event.at_holder else "A tensor behind this line"
         self.report(
             event.site,
             f"{holder} is kept from step to step with its graph: the graphs of {event.steps} steps "

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from trainfit.loop import events
+from trainfit.loop import events, source
 from trainfit.loop.events import Forward, Model, Site
-from trainfit.loop.models import BATCH_NORM, OWN_CODE
+from trainfit.loop.layers import BATCH_NORM, OWN_CODE
 from trainfit.loop.rules.base import Recent, Rule, counted, listed
 
 
@@ -12,11 +12,20 @@ def _is_trained(model: Model) -> bool:
     return any(parameter.held or parameter.moved for parameter in model.parameters)
 
 
+def _in_one_call(first: Site | None, second: Site) -> bool:
+    """Whether the second site runs within the call of a function that the first is a line of."""
+    if first is None or len(second.stack) < len(first.stack):
+        return False
+    line, *callers = second.stack[len(second.stack) - len(first.stack) :] or [second.line]
+    return line.function == first.line.function and tuple(callers) == first.stack[1:]
+
+
 @dataclass
 class _Modes:
     evaluated: bool = False  # after training began
     came_back: bool = False  # to training mode, after being evaluated
     chosen: bool = False  # eval() was called for a training pass itself
+    left_by: Site | None = None  # an eval() in a function that goes on to run it without grad
     eval_forwards: int = 0  # those not yet matched with a backward
     suspect: Forward | None = None
     sites: set[Site] = field(default_factory=set)  # the first few that trained it in training mode
@@ -33,7 +42,10 @@ class TrainingInEvalMode(Rule):
 
     def on_forward(self, event: Forward) -> None:
         if not event.training and event.layers_evaluating:
-            self.models[event.model].eval_forwards += 1
+            modes = self.models[event.model]
+            modes.eval_forwards += 1
+            if not event.grad_enabled and _in_one_call(event.switched_at, event.site):
+                modes.left_by = event.switched_at
 
     def on_backward(self, event: events.Backward) -> None:
         for forward in event.forwards:
@@ -63,6 +75,11 @@ class TrainingInEvalMode(Rule):
             forward, modes.suspect = modes.suspect, None
             forgotten = modes.evaluated and not (modes.came_back or modes.chosen)
             same_loop = forward.site in modes.sites  # a later stage may freeze its statistics
+            if (
+                not (modes.sites or modes.chosen)
+                and forward.switched_at is modes.left_by is not None
+            ):
+                forgotten = same_loop = not _in_one_call(modes.left_by, forward.site)
             self.report(
                 forward.site,
                 f"{model.name} is trained here in eval mode"
@@ -85,13 +102,16 @@ class _Passes:
     steps: int = 0
     repeats_inputs: bool = False
     chosen: bool = False
+    same_inputs: bool = True  # each run begins with those of the first
+    from_loader: bool = False
 
 
 class ValidationInTrainMode(Rule):
     """No-grad forwards in training mode, less the many loops that have a reason for them.
 
     MC dropout repeats its input or asks for the mode; a teacher is not trained; pseudo-labels
-    come with every step; a generator feeds another model; recalibration ignores its output.
+    come with every step; a generator feeds another model; recalibration ignores its output;
+    a policy's rollouts are new each time.
     """
 
     name = "validation-in-train-mode"
@@ -100,10 +120,16 @@ class ValidationInTrainMode(Rule):
         super().__init__()
         self.passes: Recent[tuple[Site, Model], _Passes] = Recent(_Passes)
         self.feeds_another: Recent[Model, bool] = Recent(bool)
+        self.evaluated: Recent[Model, bool] = Recent(bool)
         self.backwards = self.steps = 0
+        self.new_pass = False  # over a loader, since the last backward
+
+    def on_loader_pass(self, event: events.LoaderPass) -> None:
+        self.new_pass = True
 
     def on_backward(self, event: events.Backward) -> None:
         self.backwards += 1
+        self.new_pass = False
         models = [forward.model for forward in event.forwards if forward.model.parameters]
         for model in models:
             self.feeds_another[model] |= model is not models[-1]
@@ -112,6 +138,8 @@ class ValidationInTrainMode(Rule):
         self.steps += 1
 
     def on_forward(self, event: Forward) -> None:
+        if not event.training:
+            self.evaluated[event.model] = True
         if event.grad_enabled or not (event.training and event.layers_training):
             return
         if event.output_ignored:
@@ -126,6 +154,8 @@ class ValidationInTrainMode(Rule):
             passes.backwards, passes.steps = self.backwards, self.steps
             passes.runs += 1
             passes.inputs.clear()
+            passes.same_inputs &= event.inputs == passes.first.inputs
+            passes.from_loader |= self.new_pass
         passes.chosen |= event.mode_just_set
         passes.repeats_inputs |= event.inputs in passes.inputs
         if len(passes.inputs) < 256:
@@ -139,7 +169,12 @@ class ValidationInTrainMode(Rule):
                 continue
             layers = passes.first.layers_training
             pollutes = BATCH_NORM in layers
-            between_epochs = passes.runs > 1 and not passes.every_step and _is_trained(model)
+            if (
+                passes.every_step
+                and not passes.same_inputs
+                and not source.reads_as_validation(site)
+            ):
+                continue  # targets, pseudo-labels or actions
             doubtful = passes.chosen or self.feeds_another.get(model) or layers == {OWN_CODE}
             harm = "its running statistics learn from this data" if pollutes else "results vary"
             self.report(
@@ -147,7 +182,30 @@ class ValidationInTrainMode(Rule):
                 f"{model.name} runs here without gradients but with {listed(sorted(layers))} in "
                 f"training mode, so {harm}. If this is validation, call model.eval() before it "
                 "and model.train() after it.",
-                certain=between_epochs and not doubtful,
+                certain=_is_trained(model) and not doubtful and self.validates(site, model, passes),
+            )
+
+    def validates(self, site: Site, model: Model, passes: _Passes) -> bool:
+        if passes.runs > 1 and not passes.every_step:
+            fixed_data = passes.same_inputs or passes.from_loader
+            return fixed_data or source.reads_as_validation(site, or_scoring=True)
+        # A script that also evaluates properly may be comparing the two modes.
+        alone = passes.same_inputs and not self.evaluated.get(model)
+        return alone and source.reads_as_validation(site)
+
+
+class DropoutIgnoresMode(Rule):
+    """Some models keep their dropout on at inference, and are written just so."""
+
+    name = "dropout-ignores-mode"
+
+    def on_forward(self, event: Forward) -> None:
+        if event.fixed_dropout and not event.training:
+            self.report(
+                Site(event.fixed_dropout),
+                f"{event.model.name} is in eval mode, but this dropout is not told and stays on, "
+                "so results vary. Pass training=self.training, or use an nn.Dropout layer.",
+                certain=False,
             )
 
 
@@ -188,11 +246,14 @@ class GraphsBuiltInValidation(Rule):
             if unused.training and unused.longest < 2:
                 continue
             sustained = unused.longest > 1 or (unused.runs > 2 and not unused.every_step)
+            validates = not unused.training or (
+                not unused.every_step and source.reads_as_validation(site)
+            )
             self.report(
                 site,
                 f"{model.name} built {counted(unused.longest, 'graph')} here"
                 f"{', in training mode,' if unused.training else ''} that no backward used, and "
                 "saved its activations for nothing. Validate under torch.no_grad() as well as "
                 "model.eval(), which does not stop autograd.",
-                certain=sustained and not unused.training and _is_trained(model),
+                certain=sustained and validates and _is_trained(model),
             )

@@ -1,13 +1,15 @@
 """Learning-rate schedules on the wrong clock."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from trainfit.loop import events, source
 from trainfit.loop.events import Scheduler, SchedulerStep
 from trainfit.loop.rules.base import Recent, Rule, counted
 
-_DEAD_RATE = 1e-6  # of the peak
+_DEAD_RATE, _FAINT_RATE, _LOW_RATE = 1e-6, 1e-3, 0.03  # of the peak
+_SHARES = {_DEAD_RATE: "a millionth", _FAINT_RATE: "a thousandth", _LOW_RATE: "3%"}
 
 
 @dataclass
@@ -17,7 +19,7 @@ class _Updates:
     count: int = 0
     peak_rate: float = 0.0
     at_peak: int = 0
-    dead: int = 0
+    under: Counter[float] = field(default_factory=Counter)  # updates below each of those rates
     epochs: int = 0  # passes over a DataLoader in which it stepped
     loader_pass: int = 0
 
@@ -56,7 +58,8 @@ class _ScheduleRule(Rule):
         if event.rate is not None:
             if event.rate > updates.peak_rate:
                 updates.peak_rate, updates.at_peak = event.rate, updates.count
-            updates.dead += event.rate < _DEAD_RATE * updates.peak_rate
+            for share in _SHARES:
+                updates.under[share] += event.rate < share * updates.peak_rate
 
     def on_scheduler_step(self, event: SchedulerStep) -> None:
         ticks = self.ticks[event.scheduler]
@@ -121,12 +124,34 @@ class SchedulerTooFast(_ScheduleRule):
                 + ("Step it only when the optimizer steps." if per_micro_batch else fix),
                 certain=self.completed and horizon > 1 and (per_micro_batch or per_batch),
             )
-        elif updates.dead > updates.count / 2:
+        else:
+            self.judge_decay(last, updates, fix)
+
+    def judge_decay(self, last: SchedulerStep, updates: _Updates, fix: str) -> None:
+        """A schedule with no set length shows by how soon it has decayed."""
+        name, period = last.scheduler.name, last.scheduler.period
+        if updates.epochs:
+            batches = updates.count >= 2 * updates.epochs
+            in_epochs = bool(period and period <= updates.epochs and 5 * period <= updates.count)
+        else:
+            made_at = last.scheduler.made_at  # a loop round that is over runs, not epochs
+            batches = source.loops_round(last.site) - source.loops_round(made_at or last.site) > 1
+            in_epochs = bool(period and name == "MultiStepLR" and 10 * period <= updates.count)
+        share = min((x for x, n in updates.under.items() if 2 * n > updates.count), default=None)
+        # With one batch in an epoch, a rate may fall to nothing because training has converged.
+        if share and (batches or (share == _DEAD_RATE and name != "ReduceLROnPlateau")):
             self.report(
                 last.site,
-                f"{name} is stepped with every update, and {updates.dead:,} of the "
-                f"{updates.count:,} updates ran at under a millionth of the peak rate. {fix}",
-                certain=True,
+                f"{name} is stepped with every update, and {updates.under[share]:,} of the "
+                f"{updates.count:,} updates ran at under {_SHARES[share]} of the peak rate. {fix}",
+                certain=share <= _FAINT_RATE or in_epochs,
+            )
+        elif batches and in_epochs and name == "MultiStepLR":
+            self.report(
+                last.site,
+                f"{name} is stepped with every update, so it passed its last milestone after "
+                f"{period} of {updates.count:,} updates. {fix}",
+                certain=self.completed,
             )
 
 
