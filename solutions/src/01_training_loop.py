@@ -53,10 +53,11 @@ def train_step(model, optimizer, x, y, max_norm):
 
 # %% check="train_step" points=1
 with check(train_step):
-    job = workloads.training.Steps(count=4, max_norm=4.0)
-    run = job.run(train_step)
-    expect.same_parameters(run, job.oracle())
-    expect.same_result(run, job.oracle(), "list of losses")
+    for max_norm in (0.2, 4.0):
+        job = workloads.training.Steps(count=4, max_norm=max_norm)
+        run = job.run(train_step)
+        expect.same_parameters(run, job.oracle(), advice="Is the limit the max_norm you are given?")
+        expect.same_result(run, job.oracle(), "list of losses")
 
 # %% hidden="train_step" points=2
 with check(train_step):
@@ -140,6 +141,37 @@ def train_step(model, optimizer, x, y, max_norm):
     return loss.item()
 
 
+# %% wrong="train_step" fails="check" says="clipped each element"
+def train_step(model, optimizer, x, y, max_norm):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    nn.utils.clip_grad_value_(model.parameters(), max_norm)
+    optimizer.step()
+    return loss.item()
+
+
+# %% wrong="train_step" fails="check" says="added up the tensors' norms"
+def train_step(model, optimizer, x, y, max_norm):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    norm = sum(p.grad.norm() for p in model.parameters())
+    for p in model.parameters():
+        p.grad *= min(1, max_norm / norm)
+    optimizer.step()
+    return loss.item()
+
+
+# %% wrong="train_step" fails="check" says="never stepped"
+def train_step(model, optimizer, x, y, max_norm):
+    optimizer.zero_grad()
+    loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    return loss.item()
+
+
 # %% wrong="train_step" fails="check" says=".item()"
 def train_step(model, optimizer, x, y, max_norm):
     optimizer.zero_grad()
@@ -157,8 +189,8 @@ def train_step(model, optimizer, x, y, max_norm):
 #
 # - Return the mean cross-entropy over all the samples, in eval mode, as a Python float.
 # - Build no graph.
-# - Leave all as you found it, so that training can go on. The model keeps its device, its buffers and its mode,
-#   whether that was training or eval.
+# - Training must be able to go on afterwards. The model keeps its device, its buffers and its mode, whether that
+#   was training or eval.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -227,6 +259,19 @@ def evaluate(model, loader):
     return torch.cat(losses).cpu().numpy().mean()
 
 
+# %% right="evaluate"
+@torch.no_grad()
+def evaluate(model, loader):
+    mode, total = model.training, 0.0
+    model.eval()
+    for x, y in loader:
+        if next(model.parameters()).is_cuda:
+            x, y = x.cuda(), y.cuda()
+        total += F.cross_entropy(model(x), y).item() * len(y)
+    model.train(mode)
+    return total / len(loader.dataset)
+
+
 # %% wrong="evaluate" fails="check" says="dropout on"
 def evaluate(model, loader):
     device, total = next(model.parameters()).device, 0.0
@@ -275,6 +320,25 @@ def evaluate(model, loader):
     loss = F.cross_entropy(model.eval()(x), y).item()
     model.train(mode)
     return loss
+
+
+# %% wrong="evaluate" fails="check" says="can no longer be trained"
+def evaluate(model, loader):
+    device, mode = next(model.parameters()).device, model.training
+    x, y = (torch.cat(part).to(device) for part in zip(*loader, strict=True))
+    loss = F.cross_entropy(model.eval().requires_grad_(False)(x), y).item()
+    model.train(mode)
+    return loss
+
+
+# %% wrong="evaluate" fails="check" says="divided twice"
+@torch.no_grad()
+def evaluate(model, loader):
+    device, mode = next(model.parameters()).device, model.training
+    model.eval()
+    total = sum(F.cross_entropy(model(x.to(device)), y.to(device)).item() for x, y in loader)
+    model.train(mode)
+    return total / len(loader.dataset)
 
 
 # %% wrong="evaluate" fails="check" says="moved the model"
@@ -538,6 +602,14 @@ def replace_head(model, optimizer, classes):
     model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
     optimizer.param_groups[0]["params"].extend(model.parameters())
     return optimizer
+
+
+# %% wrong="replace_head" fails="check" says="old head's optimizer state"
+def replace_head(model, optimizer, classes):
+    model.head = nn.Linear(model.head.in_features, classes, device=model.head.weight.device)
+    fresh = type(optimizer)(model.parameters())
+    fresh.load_state_dict(optimizer.state_dict())
+    return fresh
 
 
 # %% wrong="replace_head" fails="check" says="Only the head trains"

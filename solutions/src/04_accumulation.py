@@ -127,6 +127,20 @@ def accumulate(model, x, y, micro_batch):
         (F.cross_entropy(model(xs), ys, reduction="sum") / len(x)).backward()
 
 
+# %% wrong="accumulate" fails="check" says="inside the loop"
+def accumulate(model, x, y, micro_batch):
+    for xs, ys in zip(x.split(micro_batch), y.split(micro_batch), strict=True):
+        F.cross_entropy(model(xs), ys, reduction="sum").backward()
+        for p in model.parameters():
+            p.grad /= len(x)
+
+
+# %% wrong="accumulate" fails="hidden" says="by micro_batch"
+def accumulate(model, x, y, micro_batch):
+    for xs, ys in zip(x.split(micro_batch), y.split(micro_batch), strict=True):
+        (F.cross_entropy(model(xs), ys) / micro_batch).backward()
+
+
 # %% wrong="accumulate" fails="hidden" says="mean of means"
 def accumulate(model, x, y, micro_batch):
     pieces = list(zip(x.split(micro_batch), y.split(micro_batch), strict=True))
@@ -297,7 +311,8 @@ def accumulate_tokens(model, tokens, targets, micro_batch):
 with check(accumulate_tokens):
     job = workloads.language_model(lengths=[96, 90, 80, 72, 40, 33, 30, 21, 9, 8, 6, 5, 4, 3, 2, 2])
     run = job.run(accumulate_tokens, micro_batch=2)
-    expect.same_gradients(run, job.full_batch(), advice="Does each real token count exactly once?")
+    advice = "Each target but -100 counts once, with the same weight, and none needs shifting."
+    expect.same_gradients(run, job.full_batch(), advice=advice)
     expect.peak_below(run, 0.4, of=job.full_batch())
 
 # %% hidden="accumulate_tokens" points=2
@@ -340,6 +355,19 @@ def accumulate_tokens(model, tokens, targets, micro_batch):
     for xs, ys in zip(tokens.split(micro_batch), targets.split(micro_batch), strict=True):
         loss = F.cross_entropy(model(xs).flatten(0, 1), ys.flatten(), reduction="sum")
         (loss / targets.numel()).backward()
+
+
+# %% wrong="accumulate_tokens" fails="check" says="divided by the 16 rows"
+def accumulate_tokens(model, tokens, targets, micro_batch):
+    for xs, ys in zip(tokens.split(micro_batch), targets.split(micro_batch), strict=True):
+        (F.cross_entropy(model(xs).mT, ys, reduction="sum") / len(tokens)).backward()
+
+
+# %% wrong="accumulate_tokens" fails="check" says="over its padding too"
+def accumulate_tokens(model, tokens, targets, micro_batch):
+    for xs, ys in zip(tokens.split(micro_batch), targets.split(micro_batch), strict=True):
+        share = (ys != -100).sum() / (targets != -100).sum()
+        (F.cross_entropy(model(xs).mT, ys, reduction="none").mean() * share).backward()
 
 
 # %% wrong="accumulate_tokens" fails="check" says="one backward"

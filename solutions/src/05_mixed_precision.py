@@ -4,8 +4,9 @@
 # Five exercises, about an hour, after [the lesson](../../course/05_mixed_precision.ipynb).
 # Run the set-up cells first. Then, for each exercise, edit its answer cell, run it, and run the check below it.
 #
-# The checks compare your answer with float32, and allow for 16-bit rounding. Write each answer so that it works on any
-# device. Where a check hands you a `GradScaler`, its scale may move in huge leaps, to force an overflow on any machine.
+# The checks compare your answer with float32, and allow for 16-bit rounding. Each answer must work on a CPU and on a
+# GPU alike, so take autocast's device type from a tensor, and name its dtype. Where a check hands you a `GradScaler`,
+# its scale may move in huge leaps, to force an overflow on any machine.
 
 
 # %%
@@ -64,6 +65,7 @@ with check(train_bf16):
     job = workloads.precision.Loop(batches=4, lr=0.03)
     run = job.run(train_bf16)
     expect.precision.computes_in(run, torch.bfloat16)
+    expect.precision.any_device(train_bf16, run)
     expect.precision.same_training(run, job.oracle())
     expect.peak_below(run, 0.8, of=job.oracle())
 
@@ -74,6 +76,7 @@ with check(train_bf16):
         job = workloads.precision.Loop(batches, lr, seed=batches)
         run = job.run(train_bf16)
         expect.precision.computes_in(run, torch.bfloat16)
+        expect.precision.any_device(train_bf16, run)
         expect.precision.same_training(run, job.oracle())
         expect.peak_below(run, 0.8, of=job.oracle())
 
@@ -135,10 +138,9 @@ def train_bf16(model, optimizer, loader):
 # %% wrong="train_bf16" fails="check" says="does nothing to tensors"
 def train_bf16(model, optimizer, loader):
     device = next(model.parameters()).device
-    elsewhere = "cuda" if device.type == "cpu" else "cpu"  # a name that is wrong on this machine
     for x, y in loader:
         optimizer.zero_grad()
-        with torch.autocast(elsewhere, dtype=torch.bfloat16):
+        with torch.autocast("cuda", dtype=torch.bfloat16):
             loss = F.cross_entropy(model(x.to(device)), y.to(device))
         loss.backward()
         optimizer.step()
@@ -207,9 +209,10 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
 
 # %% check="amp_step" points=1
 with check(amp_step):
-    job = workloads.precision.Steps(count=3, max_norm=1.0)
+    job = workloads.precision.Steps(count=3, max_norm=0.1)
     run = job.run(amp_step)
     expect.precision.computes_in(run, torch.float16)
+    expect.precision.any_device(amp_step, run)
     expect.precision.same_scales(run, job.oracle())
     expect.precision.same_training(run, job.oracle())
     expect.precision.same_losses(run, job.oracle())
@@ -222,6 +225,7 @@ with check(amp_step):
         job = workloads.precision.Steps(count, max_norm, overflow=True, seed=count)
         run = job.run(amp_step)
         expect.precision.computes_in(run, torch.float16)
+        expect.precision.any_device(amp_step, run)
         expect.precision.same_training(run, job.oracle())
         expect.precision.same_scales(run, job.oracle())
         expect.precision.same_losses(run, job.oracle())
@@ -238,6 +242,58 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
     scaler.update()
     model.zero_grad(set_to_none=False)
     return float(loss.detach())
+
+
+# %% right="amp_step"
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast("cuda" if x.is_cuda else "cpu", dtype=torch.float16):
+        loss = F.cross_entropy(model(x), y)
+    scaler.scale(loss).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm * scaler.get_scale())
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.item()
+
+
+# %% wrong="amp_step" fails="check" says="does nothing to tensors"
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast("cpu", dtype=torch.float16):
+        loss = F.cross_entropy(model(x), y)
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.item()
+
+
+# %% wrong="amp_step" fails="check" says="clipped each element"
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast(x.device.type, dtype=torch.float16):
+        loss = F.cross_entropy(model(x), y)
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_value_(model.parameters(), max_norm)
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.item()
+
+
+# %% wrong="amp_step" fails="check" says="stepped twice"
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast(x.device.type, dtype=torch.float16):
+        loss = F.cross_entropy(model(x), y)
+    scaler.scale(loss).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    scaler.step(optimizer)
+    optimizer.step()
+    scaler.update()
+    return loss.item()
 
 
 # %% wrong="amp_step" fails="check" says="clipped the scaled gradients"
@@ -371,7 +427,9 @@ def attention_weights(q, k, keep):
 with check(attention_weights):
     for outlier in (90_000, 0):  # what the one large feature adds to each q @ k.mT
         job = workloads.float16.Attention(outlier)
-        expect.precision.same_attention(job.run(attention_weights), job.oracle())
+        run = job.run(attention_weights)
+        expect.precision.same_attention(run, job.oracle())
+        expect.precision.any_device(attention_weights, run)
 
 
 # %% hidden="attention_weights" points=2
@@ -383,7 +441,9 @@ with check(attention_weights):
         (90_000, torch.bfloat16),
     ]:
         job = workloads.float16.Attention(outlier, dtype, seed=1)
-        expect.precision.same_attention(job.run(attention_weights), job.oracle())
+        run = job.run(attention_weights)
+        expect.precision.same_attention(run, job.oracle())
+        expect.precision.any_device(attention_weights, run)
 
 
 # %% right="attention_weights"
@@ -421,6 +481,13 @@ def attention_weights(q, k, keep):
         scores = q.float() @ k.float().mT / math.sqrt(q.shape[-1])
     scores = scores.masked_fill(~keep.unsqueeze(1), -math.inf)
     return scores.softmax(dim=-1)
+
+
+# %% wrong="attention_weights" fails="check" says="does nothing to tensors"
+@torch.autocast("cpu", enabled=False)
+def attention_weights(q, k, keep):
+    scores = q.float() @ k.float().mT / math.sqrt(q.shape[-1])
+    return scores.masked_fill(~keep.unsqueeze(1), -math.inf).softmax(dim=-1)
 
 
 # %% wrong="attention_weights" fails="check" says="off when you returned"
@@ -732,6 +799,7 @@ with check(amp_epoch):
     job = workloads.precision.Epoch(windows=4, window=2, max_norm=1.0, overflow=True)
     run = job.run(amp_epoch)
     expect.precision.computes_in(run, torch.float16)
+    expect.precision.any_device(amp_epoch, run)
     expect.training.same_schedule(run, job.oracle())
     expect.precision.same_training(run, job.oracle())
     expect.precision.same_scales(run, job.oracle())
@@ -744,6 +812,7 @@ with check(amp_epoch):
         job = workloads.precision.Epoch(windows, window, max_norm, overflow, seed=windows)
         run = job.run(amp_epoch)
         expect.precision.computes_in(run, torch.float16)
+        expect.precision.any_device(amp_epoch, run)
         expect.training.same_schedule(run, job.oracle())
         expect.precision.same_training(run, job.oracle())
         expect.precision.same_scales(run, job.oracle())

@@ -137,6 +137,13 @@ def checkpointed_forward(blocks, x):
     return x
 
 
+# %% wrong="checkpointed_forward" fails="check" says="Pass the input as an argument"
+def checkpointed_forward(blocks, x):
+    for block in blocks:
+        x = checkpoint(lambda block=block: block(x), use_reentrant=False)  # noqa: B023
+    return x
+
+
 # %% wrong="checkpointed_forward" fails="check" says="Twice is enough"
 def checkpointed_forward(blocks, x):
     if len(blocks) == 1:
@@ -393,7 +400,7 @@ def checkpoint_with_norm(block, x):
     return block(x)
 
 
-# %% wrong="checkpoint_with_norm" fails="check" says="in the mode it is in"
+# %% wrong="checkpoint_with_norm" fails="check" says="was left in eval mode"
 def checkpoint_with_norm(block, x):
     return checkpoint(block.eval(), x, use_reentrant=False)
 
@@ -500,6 +507,7 @@ def recompute(block, x):
 
 # %% check="recompute" points=1
 with check(recompute):
+    expect.checkpointing.any_generator(recompute)
     for dropout, input_grad in [(0.0, True), (0.3, False)]:
         job = workloads.checkpointing.equal_blocks(9, dropout, input_grad)
         run = job.run_each(recompute)
@@ -508,6 +516,7 @@ with check(recompute):
 
 # %% hidden="recompute" points=2
 with check(recompute):
+    expect.checkpointing.any_generator(recompute)
     for input_grad in (True, False):
         job = workloads.checkpointing.equal_blocks(10, 0.5, input_grad, frozen=3, seed=1)
         run = job.run_each(recompute)
@@ -581,6 +590,26 @@ def recompute(block, x):
             return x.grad, None
 
     return Again.apply(x, torch.empty(0, requires_grad=True))
+
+
+# %% wrong="recompute" fails="check" says="the CPU's alone"
+def recompute(block, x):
+    class Again(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.state = torch.get_rng_state()
+            ctx.save_for_backward(x)
+            return block(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x = ctx.saved_tensors[0].detach().requires_grad_()
+            with torch.random.fork_rng([x.device] if x.is_cuda else []), torch.enable_grad():
+                torch.set_rng_state(ctx.state)
+                block(x).backward(gradient)
+            return x.grad
+
+    return Again.apply(x if x.requires_grad else x.detach().requires_grad_())
 
 
 # %% wrong="recompute" fails="hidden" says="repeat old dropout masks"

@@ -388,8 +388,8 @@ def chunked_loss(hidden, weight, targets, chunk):
 #
 # - The first call fills `average` with a copy of each parameter, under its name in `model.named_parameters()`.
 #   Each later call makes every entry `decay * average + (1 - decay) * parameter`.
-# - The entries are **float32 tensors on the host**, with no graph, whatever the model's dtype. The model is usually on
-#   the device, but may be on the host too. Leave it unchanged.
+# - The entries are **float32 tensors on the host**, with no graph, and are computed in float32 whatever the model's
+#   dtype. The model is usually on the device, but may be on the host too. Leave it unchanged.
 # - The peak on the device must be at most **1.6 times** the weights.
 #
 # With no GPU the check still tells host from device. Write `.cpu()` or `.to("cpu")` for the host.
@@ -437,7 +437,7 @@ with check(update_average):
 with check(update_average):
     job = workloads.weight_copies.Average(decay=0.75, model_on_host=True, seed=1)
     expect.large_tensors.average_on_host(job.run(update_average), job.oracle())
-    job = workloads.weight_copies.Average(decay=0.99, dtype=torch.bfloat16, seed=2)
+    job = workloads.weight_copies.Average(decay=0.8, dtype=torch.bfloat16, seed=2)
     run = job.run(update_average)
     expect.large_tensors.average_on_host(run, job.oracle())
     advice = "Move one parameter at a time, and keep nothing of your own on the device."
@@ -498,6 +498,16 @@ def update_average(average, model, decay):
     for name, p in model.named_parameters():
         weights = p.detach().cpu().float()
         average[name] = average[name].lerp(weights, 1 - decay) if name in average else weights
+
+
+# %% wrong="update_average" fails="hidden" says="rounded to 16 bits"
+@torch.no_grad()
+def update_average(average, model, decay):
+    for name, p in model.named_parameters():
+        if name in average:
+            average[name] = decay * average[name] + (1 - decay) * p.cpu()
+        else:
+            average[name] = p.to("cpu", torch.float32, copy=True)
 
 
 # %% wrong="update_average" fails="hidden" says="must be float32"

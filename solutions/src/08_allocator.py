@@ -117,6 +117,23 @@ def find_bad_rows(batches, vocabulary, classes):
     return bad.any(dim=1).nonzero().squeeze().tolist()
 
 
+# %% wrong="find_bad_rows" fails="check" says="Name each row once"
+def find_bad_rows(batches, vocabulary, classes):
+    tokens, labels = map(torch.cat, zip(*batches, strict=True))
+    masks = (tokens < 0) | (tokens >= vocabulary), (labels != -100) & (labels % classes != labels)
+    return sorted(row for mask in masks for row in mask.any(1).nonzero().flatten().tolist())
+
+
+# %% wrong="find_bad_rows" fails="check" says="does not excuse their tokens"
+def find_bad_rows(batches, vocabulary, classes):
+    flags = []
+    for tokens, labels in batches:
+        bad_tokens = (tokens < 0) | (tokens >= vocabulary)
+        bad_labels = ((labels < 0) | (labels >= classes)) & (labels != -100)
+        flags += (bad_tokens & (labels != -100) | bad_labels).any(dim=1).tolist()
+    return [row for row, bad in enumerate(flags) if bad]
+
+
 # %% [markdown]
 # ## 2. Triage a message
 #
@@ -239,6 +256,22 @@ def triage(message):
     figures = re.findall(r"([\d.]+) (bytes|KiB|MiB|GiB)", message)
     *_, process, live, gaps = (float(number) * units[unit] for number, unit in figures)
     return {"live": live, "gaps": gaps, "outside": process - live - gaps}
+
+
+# %% wrong="triage" fails="check" says="its own unit"
+def triage(message):
+    if "total capacity" not in message:
+        return None
+    units = {"bytes": 1, "KiB": KiB, "MiB": MiB, "GiB": GiB}
+    found = re.findall(r"([\d.]+) (bytes|KiB|MiB|GiB)", message)
+    sizes = [float(number) * units[unit] for number, unit in found]
+    if "unallocated" in message:
+        _, capacity, free, *_, live, gaps = sizes
+    else:
+        _, capacity, live, free, last = sizes
+        gaps = last if "cached" in message else last - live
+    live = float(re.search(r"(\S+) \w+ (is|already) allocated", message)[1]) * GiB
+    return {"live": live, "gaps": gaps, "outside": capacity - free - live - gaps}
 
 
 # %% [markdown]

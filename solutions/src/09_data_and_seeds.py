@@ -143,7 +143,7 @@ with check(seed_worker):
 
 # %% hidden="seed_worker" points=2
 with check(seed_worker):
-    expect.loading.independent_workers(seed_worker, workers=3, rerun=True)
+    expect.loading.independent_workers(seed_worker, workers=2, rerun=True)
 
 
 # %% right="seed_worker"
@@ -186,7 +186,7 @@ def seed_worker(worker_id):
 # Your run has 8 workers on the cluster and none on your laptop, and you need the same samples in both places. Write the
 # dataset `Augmented(dataset, augment, seed)`, which has the length of `dataset` and a method `set_epoch(epoch)`.
 #
-# - Item `index` is `augment(dataset[index], rng)`, where `rng` is a NumPy `Generator`.
+# - Item `index` is `augment(dataset[index], rng)`, where `rng` is an `np.random.Generator`.
 # - Its random numbers depend on `seed`, the epoch and `index`, and on nothing else: not on the worker, the process, or
 #   what was asked for earlier.
 # - If any of those three differs, so do the random numbers, however long the dataset is.
@@ -261,6 +261,22 @@ class Augmented:
     def __getitem__(self, index):
         bits = np.random.Philox(int(self.seeds[index]))
         return self.augment(self.dataset[index], np.random.Generator(bits))
+
+
+# %% right="Augmented"
+class Augmented(Dataset):
+    def __init__(self, dataset, augment, seed):
+        self.dataset, self.augment, self.seed, self.epoch = dataset, augment, seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        rng = np.random.default_rng([self.seed, self.epoch * len(self) + index])
+        return self.augment(self.dataset[index], rng)
 
 
 # %% wrong="Augmented" fails="check" says="in another order"
@@ -375,6 +391,54 @@ class Augmented(Dataset):
         return self.augment(self.dataset[index], rng)
 
 
+# %% wrong="Augmented" fails="hidden" says="collapse into one seed"
+class Augmented(Dataset):
+    def __init__(self, dataset, augment, seed):
+        self.dataset, self.augment, self.seed, self.epoch = dataset, augment, seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        rng = np.random.default_rng([self.seed, 1_000_003 * self.epoch + index])
+        return self.augment(self.dataset[index], rng)
+
+
+# %% wrong="Augmented" fails="hidden" says="run together"
+class Augmented(Dataset):
+    def __init__(self, dataset, augment, seed):
+        self.dataset, self.augment, self.seed, self.epoch = dataset, augment, seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        rng = np.random.default_rng(list(f"{self.seed}{self.epoch}{index}".encode()))
+        return self.augment(self.dataset[index], rng)
+
+
+# %% wrong="Augmented" fails="check" says="makes a Generator"
+class Augmented(Dataset):
+    def __init__(self, dataset, augment, seed):
+        self.dataset, self.augment, self.seed, self.epoch = dataset, augment, seed, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        rng = np.random.RandomState([self.seed, self.epoch, index])
+        return self.augment(self.dataset[index], rng)
+
+
 # %% [markdown]
 # ## 4. Repair a stream
 #
@@ -421,12 +485,12 @@ class FileStream(IterableDataset):
 # %% check="FileStream" points=1
 with check(FileStream):
     for workers in (0, 2):
-        expect.loading.read_once(FileStream, lengths=[3, 5, 2, 4], workers=workers)
+        expect.loading.read_once(FileStream, lengths=[3, 5, 2, 4] * 4, workers=workers)
 
 
 # %% hidden="FileStream" points=2
 with check(FileStream):
-    for lengths, workers, epochs in [([4, 1, 3, 0, 5], 2, 2), ([3, 2], 3, 1), ([2, 3], 0, 2)]:
+    for lengths, workers, epochs in [([4, 1, 3, 0, 5] * 5, 3, 2), ([3], 2, 1), ([2, 3], 0, 2)]:
         expect.loading.read_once(FileStream, lengths, workers, epochs)
     expect.loading.read_lazily(FileStream)
 
@@ -529,6 +593,30 @@ class FileStream(IterableDataset):
         return iter([record for file in mine for record in self.read(file)])
 
 
+# %% wrong="FileStream" fails="check" says="unseeded shuffle"
+class FileStream(IterableDataset):
+    def __init__(self, files, read):
+        self.files, self.read = files, read
+
+    def __iter__(self):
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        for file in random.sample(self.files, len(self.files))[worker::workers]:
+            yield from self.read(file)
+
+
+# %% wrong="FileStream" fails="check" says="hash() of text"
+class FileStream(IterableDataset):
+    def __init__(self, files, read):
+        self.files, self.read = files, read
+
+    def __iter__(self):
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        for file in (file for file in self.files if hash(file) % workers == worker):
+            yield from self.read(file)
+
+
 # %% [markdown]
 # ## 5. Resume exactly, in mid-epoch
 #
@@ -542,6 +630,7 @@ class FileStream(IterableDataset):
 #   NumPy and `random`.
 # - After a kill, repeat at most `save_every` updates. Only files in the folder of `path`, a `pathlib.Path`, survive.
 # - The kill can come at any moment, even in the middle of a save.
+# - The model may be on a GPU. Generators take their states from the host, and the check requires that on a CPU too.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -916,6 +1005,40 @@ def train_resumable(trainer, epochs, path, save_every):
             path.with_suffix(".new").write_bytes(pickle.dumps(state))
             path.unlink(missing_ok=True)
             path.with_suffix(".new").rename(path)
+
+
+# %% wrong="train_resumable" fails="check" says="map_location moved it"
+def train_resumable(trainer, epochs, path, save_every):
+    loader, parts = trainer.loader, ["model", "optimizer", "scheduler", "scaler"]
+    saved, first_epoch, updates = None, 0, 0
+    if os.path.exists(path):
+        saved = torch.load(path, next(trainer.model.parameters()).device, weights_only=False)
+        for name in parts:
+            getattr(trainer, name).load_state_dict(saved[name])
+        loader.generator.set_state(saved["shuffle"])
+        first_epoch, updates = saved["epoch"], saved["updates"]
+
+    for epoch in range(first_epoch, epochs):
+        shuffle = loader.generator.get_state()
+        batches = iter(loader)
+        if saved is not None:
+            for _ in range(updates - epoch * len(loader)):
+                next(batches)
+            torch.set_rng_state(saved["torch"])
+            torch.cuda.set_rng_state_all(saved["cuda"])
+            np.random.set_state(saved["numpy"])
+            random.setstate(saved["random"])
+            saved = None
+        for x, y in batches:
+            trainer.update(x, y)
+            updates += 1
+            if updates % save_every == 0:
+                state = {name: getattr(trainer, name).state_dict() for name in parts}
+                state |= {"epoch": epoch, "updates": updates, "shuffle": shuffle}
+                state |= {"torch": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state_all()}
+                state |= {"numpy": np.random.get_state(), "random": random.getstate()}
+                torch.save(state, f"{path}.partial")
+                os.replace(f"{path}.partial", path)
 
 
 # %% [markdown]

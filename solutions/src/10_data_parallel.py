@@ -272,6 +272,33 @@ def train_replica(model, optimizer, batches):
             p.detach().div_(dist.get_world_size())
 
 
+# %% wrong="train_replica" fails="hidden" says="weight decay"
+def train_replica(model, optimizer, batches):
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        for p in model.parameters():
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad
+            dist.all_reduce(p.grad)
+            p.grad /= dist.get_world_size()
+        optimizer.step()
+
+
+# %% wrong="train_replica" fails="check" says="never cleared"
+def train_replica(model, optimizer, batches):
+    for tensor in model.state_dict().values():
+        dist.broadcast(tensor, src=0)
+    for x, y in batches:
+        F.cross_entropy(model(x), y).backward()
+        for p in model.parameters():
+            if p.grad is not None:
+                dist.all_reduce(p.grad)
+                p.grad /= dist.get_world_size()
+        optimizer.step()
+
+
 # %% [markdown]
 # ## 3. A validation loss that does not depend on the number of GPUs
 #
@@ -404,6 +431,18 @@ def exact_validation(model, dataset, batch_size):
     return total / len(dataset)
 
 
+# %% wrong="exact_validation" fails="check" says="in your sum twice"
+@torch.no_grad()
+def exact_validation(model, dataset, batch_size):
+    device = next(model.parameters()).device
+    share = DistributedSampler(dataset, shuffle=False)
+    total = torch.zeros((), device=device)
+    for x, y in DataLoader(dataset, batch_size, sampler=share):
+        total += F.cross_entropy(model(x.to(device)), y.to(device), reduction="sum")
+    dist.all_reduce(total)
+    return total.item() / len(dataset)
+
+
 # %% [markdown]
 # ## 4. An RNN that survives scatter and gather
 #
@@ -414,7 +453,8 @@ def exact_validation(model, dataset, batch_size):
 # - `x` has shape (time, rows, features). `lengths` has shape (1, rows), so that it is cut with `x`. Both are on the
 #   device, and the rows are in any order.
 # - `rnn` is a bidirectional, time-major `nn.GRU`, which must not read the padding.
-# - Return its output, of shape (time, rows, 2 x hidden), in the rows' order and with zeros past each row's length.
+# - Return its output on the device, of shape (time, rows, 2 x hidden), in the rows' order and with zeros past each
+#   row's length.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -461,6 +501,15 @@ def run_packed(rnn, x, lengths):
     return F.pad(padded, (0, 0, 0, 0, 0, len(x) - len(padded)))[:, order.argsort()]
 
 
+# %% right="run_packed"
+def run_packed(rnn, x, lengths):
+    packed = pack_padded_sequence(x, lengths[0].cpu(), enforce_sorted=False)
+    output, _ = rnn(packed)
+    padded, lengths = pad_packed_sequence(output, padding_value=1, total_length=len(x))
+    real = torch.arange(len(x)).unsqueeze(1) < lengths
+    return padded * real.to(x.device).unsqueeze(2)
+
+
 # %% wrong="run_packed" fails="check" says="longest row that this replica"
 def run_packed(rnn, x, lengths):
     output, _ = rnn(pack_padded_sequence(x, lengths[0].cpu(), enforce_sorted=False))
@@ -484,6 +533,16 @@ def run_packed(rnn, x, lengths):
     lengths, order = lengths[0].sort(descending=True)
     output, _ = rnn(pack_padded_sequence(x[:, order], lengths.cpu()))
     return pad_packed_sequence(output, total_length=len(x))[0]
+
+
+# %% wrong="run_packed" fails="check" says="on the host"
+def run_packed(rnn, x, lengths):
+    packed = pack_padded_sequence(x, lengths[0].cpu(), enforce_sorted=False)
+    output, _ = rnn(packed)
+    padded, _ = pad_packed_sequence(output)
+    whole = torch.zeros(len(x), *padded.shape[1:])
+    whole[: len(padded)] = padded
+    return whole
 
 
 # %% [markdown]

@@ -33,7 +33,8 @@ from trainfit import check, expect, workloads
 # at least `stages` and at most 20 layers.
 #
 # - Return a list of `stages` non-empty `nn.Sequential`s. End to end, they hold the model's own layers, in order.
-# - Make the largest stage, in **bytes of parameters**, as small as it can be. Layers may differ in dtype.
+# - Make the largest stage, in **bytes of parameters**, as small as it can be. Layers may differ in dtype. Frozen
+#   parameters count, and buffers do not.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -76,6 +77,7 @@ with check(split_stages):
         ([30, 20, 40, 10, 50, 30, 30, 20, 10], [], 4),
         ([60, 30, 20, 50, 60, 10], [], 3),
         ([8, 8], [], 1),
+        ([8, 8], [], 2),
     ]:
         model = workloads.sharding.stack(widths, half)
         expect.sharding.balanced_stages(split_stages, model, stages)
@@ -129,6 +131,17 @@ def split_stages(model, stages):
         for cuts in itertools.combinations(range(1, len(model)), stages - 1)
     ]
     return min(splits, key=spread)
+
+
+# %% wrong="split_stages" fails="hidden" says="of no buffer"
+def split_stages(model, stages):
+    sizes = [sum(p.nbytes for p in layer.state_dict().values()) for layer in model]
+    splits = [
+        list(itertools.pairwise([0, *cuts, len(model)]))
+        for cuts in itertools.combinations(range(1, len(model)), stages - 1)
+    ]
+    best = min(splits, key=lambda split: max(sum(sizes[start:end]) for start, end in split))
+    return [model[start:end] for start, end in best]
 
 
 # %% [markdown]
@@ -203,6 +216,12 @@ def shard_model(model, mesh):
     fully_shard(model, mesh=mesh)
 
 
+# %% wrong="shard_model" fails="check" says="before any unit that holds it"
+def shard_model(model, mesh):
+    for module in (model, *model.blocks):
+        fully_shard(module, mesh=mesh)
+
+
 # %% [markdown]
 # ## 3. Schedule the micro-batches
 #
@@ -212,6 +231,7 @@ def shard_model(model, mesh):
 # - Leave in every stage's `.grad` the gradient of the mean cross-entropy over all the rows. Take no step.
 # - `micro_batches` divides the rows, and is at least 8. There are two or three stages.
 # - No rank's peak may pass 0.65 times that of one stage on the whole batch.
+# - `module`, `x` and `y` are on the device, and so must be whatever you send. The check requires that on a CPU too.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -317,6 +337,18 @@ def pipeline_gradients(module, x, y, micro_batches):
         schedule.step(target=y)
 
 
+# %% wrong="pipeline_gradients" fails="check" says="left on the host"
+def pipeline_gradients(module, x, y, micro_batches):
+    stage = PipelineStage(module, dist.get_rank(), dist.get_world_size(), torch.device("cpu"))
+    schedule = Schedule1F1B(stage, micro_batches, loss_fn=F.cross_entropy)
+    if stage.is_first:
+        schedule.step(x)
+    elif stage.is_last:
+        schedule.step(target=y)
+    else:
+        schedule.step()
+
+
 # %% [markdown]
 # ## 4. Shard the optimizer's state
 #
@@ -325,6 +357,7 @@ def pipeline_gradients(module, x, y, micro_batches):
 # as they do under DDP.
 #
 # - After `step()`, **every** rank's parameters are what `torch.optim.AdamW(parameters, lr)` would have made them.
+# - The state stays on the parameters' device.
 # - `zero_grad()` clears every parameter's gradient.
 # - Between steps, no rank holds more than 1.55 times its fair share of plain AdamW's state. The parameters differ in
 #   size, but none is more than a sixth of the whole.
@@ -410,6 +443,35 @@ class ShardedAdamW:
             p.grad = None
 
 
+# %% right="ShardedAdamW"
+class ShardedAdamW:
+    def __init__(self, parameters, lr):
+        self.parameters, self.lr, self.steps = parameters, lr, 0
+        self.mean = torch.zeros_like(self.mine(parameters))
+        self.square = torch.zeros_like(self.mean)
+
+    def mine(self, tensors):
+        flat, size = nn.utils.parameters_to_vector(tensors), dist.get_world_size()
+        return F.pad(flat, (0, -len(flat) % size)).chunk(size)[dist.get_rank()]
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        gradient = self.mine([p.grad for p in self.parameters])
+        self.mean = 0.9 * self.mean + 0.1 * gradient
+        self.square = 0.999 * self.square + 0.001 * gradient**2
+        spread = (self.square / (1 - 0.999**self.steps)).sqrt() + 1e-8
+        weights = self.mine(self.parameters)
+        weights -= self.lr * (self.mean / (1 - 0.9**self.steps) / spread + 0.01 * weights)
+        shards = [torch.empty_like(weights) for _ in range(dist.get_world_size())]
+        dist.all_gather(shards, weights)
+        nn.utils.vector_to_parameters(torch.cat(shards), self.parameters)
+
+    def zero_grad(self):
+        for p in self.parameters:
+            p.grad = None
+
+
 # %% wrong="ShardedAdamW" fails="check" says="Nothing is sharded"
 def ShardedAdamW(parameters, lr):
     return torch.optim.AdamW(parameters, lr, foreach=False)
@@ -446,6 +508,26 @@ class ShardedAdamW:
 
     def zero_grad(self):
         for p in self.parameters:
+            p.grad = None
+
+
+# %% wrong="ShardedAdamW" fails="check" says="did not decay"
+class ShardedAdamW:
+    def __init__(self, parameters, lr):
+        loads, self.owners = [0] * dist.get_world_size(), {}
+        for p in sorted(parameters, key=torch.numel, reverse=True):
+            self.owners[p] = loads.index(min(loads))
+            loads[self.owners[p]] += p.numel()
+        mine = [p for p, owner in self.owners.items() if owner == dist.get_rank()]
+        self.inner = torch.optim.Adam(mine, lr)
+
+    def step(self):
+        self.inner.step()
+        for p, owner in self.owners.items():
+            dist.broadcast(p.detach(), src=owner)
+
+    def zero_grad(self):
+        for p in self.owners:
             p.grad = None
 
 

@@ -25,7 +25,7 @@ from trainfit import check, expect, workloads
 #
 # - Draw every value independently between its `low` and `high`: uniformly if the scale is `"linear"`, and with a uniform
 #   logarithm if it is `"log"`.
-# - The same seed gives the same list, and another seed gives other configs.
+# - The same seed gives the same list, in any process, and another seed gives other configs.
 # - Leave the global generators of torch, NumPy and `random` as you found them.
 #
 # <details><summary>Hint 1</summary>
@@ -140,10 +140,23 @@ def sample_configs(space, count, seed):
     return [{name: draw(name, *space[name]) for name in space} for _ in range(count)]
 
 
+# %% wrong="sample_configs" fails="check" says="hash() of text"
+def sample_configs(space, count, seed):
+    rng = random.Random(hash((seed, *space)))
+
+    def draw(low, high, scale):
+        if scale == "log":
+            return math.exp(rng.uniform(math.log(low), math.log(high)))
+        return rng.uniform(low, high)
+
+    return [{name: draw(*limits) for name, limits in space.items()} for _ in range(count)]
+
+
 # %% [markdown]
 # ## 2. Repair a trial that leaks
 #
 # `run_trial(pretrained, config, seed, fit)` calls `fit(model, config)` once, and returns the loss that `fit` returns.
+# `pretrained` is the model to start from.
 # `fit` is somebody else's code. It trains the model in place, edits the config and the lists in it, and draws from the
 # global generators of torch, NumPy and `random`. Repair the trial, so that:
 #
@@ -253,8 +266,9 @@ def run_trial(pretrained, config, seed, fit):
 # %% [markdown]
 # ## 3. Pick a winner, and report it honestly
 #
-# A search has left you a few `finalists`. `validate(config, seed)` and `test(config, seed)` each train one, and return its
-# loss on that split. Write `report_winner(finalists, validate, test, seeds)`, which returns `(winner, mean, deviation)`.
+# A search has left you a list of configs, the `finalists`. `validate(config, seed)` and `test(config, seed)` each train
+# one, and return its loss on that split.
+# Write `report_winner(finalists, validate, test, seeds)`, which returns `(winner, mean, deviation)`.
 #
 # - The winner is the finalist with the lowest mean validation loss over all of `seeds`. There are at least two seeds.
 # - A finalist whose validation loss is NaN on any seed cannot win. At least one finalist has no NaN.
@@ -352,6 +366,17 @@ def report_winner(finalists, validate, test, seeds):
     winner = min(finalists, key=lambda config: sum(validate(config, seed) for seed in seeds))
     losses = [test(winner, seed) for seed in seeds]
     return winner, statistics.fmean(losses), statistics.stdev(losses)
+
+
+# %% wrong="report_winner" fails="check" says="standard error"
+def report_winner(finalists, validate, test, seeds):
+    def score(config):
+        mean = statistics.fmean(validate(config, seed) for seed in seeds)
+        return math.inf if math.isnan(mean) else mean
+
+    winner = min(finalists, key=score)
+    losses = [test(winner, seed) for seed in seeds]
+    return winner, statistics.fmean(losses), statistics.stdev(losses) / len(seeds) ** 0.5
 
 
 # %% [markdown]
@@ -476,6 +501,22 @@ def successive_halving(configs, train, first_rung, eta):
     return alive[0][2]
 
 
+# %% wrong="successive_halving" fails="check" says="an old checkpoint"
+def successive_halving(configs, train, first_rung, eta):
+    alive = [(config, None) for config in configs]
+    done, rung = 0, first_rung
+    while len(alive) > 1:
+        results = []
+        for config, checkpoint in alive:
+            loss, latest = train(config, rung - done, checkpoint)
+            checkpoint = checkpoint or latest
+            results.append((math.inf if math.isnan(loss) else loss, config, checkpoint))
+        results.sort(key=lambda result: result[0])
+        alive = [result[1:] for result in results[: max(len(alive) // eta, 1)]]
+        done, rung = rung, rung * eta
+    return alive[0][0]
+
+
 # %% [markdown]
 # ## 5. Repair a search that cannot be left overnight
 #
@@ -551,7 +592,7 @@ with check(search_safely):
     for micro_batch, trials in [
         (12, [(1, 0.7), (3, math.inf), (12, 0.0), (5, math.nan), (2, 0.2), (12, -math.inf)]),
         (5, [(0, 0.1), (2, math.nan), (0, 0.2)]),
-        (1, [(0, 0.1), (1, 2e9)]),
+        (1, [(0, 0.1), (1, 3e9), (1, 3e9), (1, 2e9)]),
     ]:
         field = workloads.tuning.Minefield(trials, seed=micro_batch)
         expect.searches.survived(search_safely, field, micro_batch)
@@ -641,6 +682,31 @@ def search_safely(configs, trial, micro_batch):
                 break
             except torch.OutOfMemoryError:
                 size = max(size // 2, 1)
+
+
+# %% wrong="search_safely" fails="check" says="lowest loss of those"
+def search_safely(configs, trial, micro_batch):
+    def attempt(config):
+        size = micro_batch
+        while size >= 1:
+            try:
+                return trial(config, size)
+            except torch.OutOfMemoryError:
+                size //= 2
+        return None
+
+    best, lowest, statuses = None, math.inf, []
+    for config in configs:
+        loss = attempt(config)
+        if loss is None:
+            statuses.append("out of memory")
+        elif not math.isfinite(loss):
+            statuses.append("diverged")
+        else:
+            statuses.append("finished")
+            if loss < lowest:
+                best = config
+    return best, statuses
 
 
 # %% [markdown]

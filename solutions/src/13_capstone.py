@@ -162,9 +162,10 @@ def window_backward(forward, window):
 #
 # - Return the same logits and focus as now. Backward from the logits must give the same gradients, also when
 #   `model.embed` is frozen.
-# - With 24 blocks or more and long rows, forward and backward together may peak at no more than **a quarter** of what they
-#   do now.
-# - You may spend up to twice the FLOPs on that. Nothing may move to the host, and the model stays as it is.
+# - With 32 blocks or more, and rows of nearly `CONTEXT` tokens, forward and backward together may peak at no more than
+#   **a quarter** of what they do now.
+# - You may spend up to twice the FLOPs on that. Nothing may move to the host, not even the focus, and the model stays as
+#   it is.
 #
 # <details><summary>Hint 1</summary>
 #
@@ -198,11 +199,11 @@ def lean_forward(model, tokens):
 
 # %% check="lean_forward" points=1
 with check(lean_forward):
-    expect.capstone.quarter_of_the_peak(lean_forward, workloads.capstone.ForwardJob(depth=24))
+    expect.capstone.quarter_of_the_peak(lean_forward, workloads.capstone.ForwardJob(depth=32))
 
 # %% hidden="lean_forward" points=2
 with check(lean_forward):
-    job = workloads.capstone.ForwardJob(depth=31, rows=2, length=130, frozen_embedding=True)
+    job = workloads.capstone.ForwardJob(depth=33, rows=2, length=187, frozen_embedding=True)
     expect.capstone.quarter_of_the_peak(lean_forward, job)
 
 
@@ -262,11 +263,20 @@ def lean_forward(model, tokens):
     return model.head(h), torch.stack(focus)
 
 
+# %% wrong="lean_forward" fails="check" says="not recomputed"
+def lean_forward(model, tokens):
+    h, focus = model.embed(tokens), []
+    for block in model.blocks:
+        h, attention = checkpoint(block, h, use_reentrant=False) if len(focus) % 2 else block(h)
+        focus.append(attention.detach()[0, 0, -1].clone())
+    return model.head(h), torch.stack(focus)
+
+
 # %% [markdown]
 # ## Gate 3. At most 1.4 times the FLOPs
 #
 # Recomputing costs time, and the night is only so long. Win it back. `cut_lines(lines, rows)` turns a rank's lines into the
-# window of gate 1: a list of `(tokens, targets)` on the host, both of shape (rows, length).
+# window of gate 1: a list of `(tokens, targets)` on the host, both of shape (lines in that micro-batch, length).
 #
 # - Each line gets a row of its own, whole, starting in column 0. No line has more than `CONTEXT` tokens.
 # - A micro-batch has at most `rows` rows, and there are no more micro-batches than that requires.
@@ -369,6 +379,18 @@ def cut_lines(lines, rows):
     return [(group[:, :-1].clamp(min=0), group[:, 1:]) for group in groups]
 
 
+# %% wrong="cut_lines" fails="check" says="character after its token"
+def cut_lines(lines, rows):
+    lines, window = sorted(lines, key=len), []
+    pad = nn.utils.rnn.pad_sequence
+    for start in range(0, len(lines), rows):
+        group = lines[start : start + rows]
+        tokens = pad([line[:-1] for line in group], batch_first=True, padding_value=0)
+        targets = pad([line[:-1] for line in group], batch_first=True, padding_value=-100)
+        window.append((tokens, targets))
+    return window
+
+
 # %% [markdown]
 # ## Gate 4. Exact resume
 #
@@ -376,11 +398,11 @@ def cut_lines(lines, rows):
 # there is one, trains until `stop` updates have been taken **in all**, and saves one file at `path`.
 #
 # `parts` maps names to the model, the optimizer and the scheduler. `update(some_lines)` takes one whole update, and draws
-# from torch's global generator on the host.
+# from torch's global generator on the host. The model may be on a GPU.
 #
 # - Each epoch takes every line once, in a new random order, `batch` at a time. Its last batch may be short.
-# - Each call is like a new process: new parts, other random states, and only the file to go on. Two runs with no file start
-#   alike, and must stay alike.
+# - A call that finds no file always starts from the same weights and random states, and must always train alike.
+# - A call that resumes is like a new process: it has new parts, other random states, and only the file to go on.
 # - Wherever the run is stopped, and however often, each update must get the same lines, random numbers and weights as in
 #   one uninterrupted call. No update is taken twice.
 #
@@ -507,6 +529,25 @@ def train_until(parts, lines, batch, update, stop, path):
     torch.save({name: part.state_dict() for name, part in parts.items()} | {"done": stop}, path)
 
 
+# %% wrong="train_until" fails="check" says="map_location moved it"
+def train_until(parts, lines, batch, update, stop, path):
+    done = 0
+    if os.path.exists(path):
+        saved = torch.load(path, map_location=next(parts["model"].parameters()).device)
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        torch.set_rng_state(saved["rng"])
+        done = saved["done"]
+    while done < stop:
+        epoch, place = divmod(done, math.ceil(len(lines) / batch))
+        order = torch.randperm(len(lines), generator=torch.Generator().manual_seed(epoch))
+        update([lines[index] for index in order.split(batch)[place]])
+        done += 1
+    saved = {name: part.state_dict() for name, part in parts.items()}
+    torch.save(saved | {"rng": torch.get_rng_state(), "done": done}, f"{path}.new")
+    os.replace(f"{path}.new", path)
+
+
 # %% [markdown]
 # ## Gate 5. Two ranks, one synchronisation
 #
@@ -559,7 +600,7 @@ with check(share_gradient):
 
 # %% hidden="share_gradient" points=2
 with check(share_gradient):
-    for size, lengths in [(3, (3, 50, 9, 2, 17)), (2, (11,))]:
+    for size, lengths in [(3, (3, 50, 9, 17)), (2, (11,))]:
         job = workloads.capstone.ShareJob(size, lengths)
         expect.capstone.one_synchronisation(share_gradient, job)
 
@@ -615,6 +656,17 @@ def share_gradient(model, lines, backward):
         if p.grad is not None:
             p.grad *= sum(len(x) - 1 for x in mine) / sum(len(x) - 1 for x in lines)
             dist.all_reduce(p.grad)
+
+
+# %% wrong="share_gradient" fails="hidden" says="no rank may idle"
+def share_gradient(model, lines, backward):
+    each = math.ceil(len(lines) / dist.get_world_size())
+    mine = lines[dist.get_rank() * each :][:each]
+    backward(mine)
+    weight = sum(len(line) - 1 for line in mine) / sum(len(line) - 1 for line in lines)
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p) if p.grad is None else p.grad * weight
+        dist.all_reduce(p.grad)
 
 
 # %% [markdown]

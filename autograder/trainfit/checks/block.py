@@ -10,10 +10,12 @@ from typing import Any, Self
 from trainfit import devices, verdict
 from trainfit.callsite import is_user_file
 from trainfit.checks import crashes
+from trainfit.checks.device_use import device_use
 from trainfit.checks.failures import CheckFailed, MemoryEvidence, NotYet
 from trainfit.checks.isolation import private_names, standard_settings
 from trainfit.errors import CannotRunHere
 from trainfit.verdict import Margin, Outcome, Verdict
+from trainfit.workloads.runs import host_is_device
 
 _open: list["Check"] = []
 
@@ -35,6 +37,9 @@ class Check:
         with ExitStack() as stack:
             stack.enter_context(private_names(cell))
             stack.enter_context(standard_settings())
+            if device_use(self.answer).moves_conditionally:
+                # With no GPU it skips its moves, so what it leaves on the host proves nothing.
+                stack.enter_context(host_is_device())
             _open.append(self)
             stack.callback(_open.remove, self)
             self._undo = stack.pop_all()

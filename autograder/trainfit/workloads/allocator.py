@@ -61,7 +61,7 @@ def full_cards(seed: int = 0, brimming: bool = False) -> list[FullCard]:
     """A card full of tensors, a fragmented one and a shared one. `brimming` leaves no room."""
     draw = random.Random(mixed_seed(seed))
     cards = []
-    for live, gaps in ((0.85, 0.02), (0.5, 0.35), (0.15, 0.02)):
+    for live, gaps in ((0.85, 0.02), (0.5, 0.35), (0.04, 0.02)):
         capacity = draw.choice([12, 16, 24]) * GiB
         free = draw.choice([0, 576 * KiB]) if brimming else draw.randint(150, 400) * MiB
         shares = (int(capacity * share * draw.uniform(0.9, 1)) for share in (live, gaps))
@@ -72,7 +72,10 @@ def full_cards(seed: int = 0, brimming: bool = False) -> list[FullCard]:
 def labelled_batches(
     vocabulary: int, classes: int, planted: Iterable[tuple[str, int]], seed: int = 0
 ) -> tuple[Batches, dict[int, str]]:
-    """Padded batches with each ("token" or "label", value) in a row of its own, and those rows."""
+    """Padded batches and their bad rows.
+
+    Each ("token" or "label", value) has a row of its own. One more row holds all but the first.
+    """
     draw, rows, length = random.Random(mixed_seed(seed)), 45, 12
     generator = torch.Generator().manual_seed(mixed_seed(seed))
     data = {
@@ -82,11 +85,16 @@ def labelled_batches(
     data["token"][:, :2] = torch.tensor([0, vocabulary - 1])
     data["label"][::2, -3:] = -100
     faults = {}
-    # The first is in the short last batch, and none is in the first batch.
-    places = [rows - 2, *draw.sample(range(8, 40), 32)]
-    for row, (kind, value) in zip(places, planted, strict=False):
-        data[kind][row, draw.sample(range(length), 2)] = value
-        faults[row] = f"a {kind} of {value}"
+    # The first is in the short last batch, the next two share one, and none is in the first batch.
+    pair = draw.randrange(8, 15)
+    all_at, *others = draw.sample(range(16, 40), 24)
+    places = [rows - 2, pair, pair + 1, *others]
+    for column, (row, (kind, value)) in enumerate(zip(places, planted, strict=False)):
+        columns = draw.sample(range(length), 2)
+        data["label"][row, columns] = -100  # which excuses no token
+        data[kind][row, columns], faults[row] = value, f"a {kind} of {value}"
+        if column:
+            data[kind][all_at, column], faults[all_at] = value, faults[row]
     return list(zip(data["token"].split(8), data["label"].split(8), strict=True)), faults
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from trainfit import devices
 from trainfit.workloads import distributed, speller
+from trainfit.workloads.map_location import as_on_a_gpu
 from trainfit.workloads.oracles import Procedure
 from trainfit.workloads.pieces import PADDING
 from trainfit.workloads.runs import ModelState, Run, Tensors, meter_alone, observe
@@ -39,6 +40,7 @@ class WindowJob(Procedure):
         "space-targets-not-counted": (
             "Every target is in your sum, but you divide by too few. A target of 0 is a real one."
         ),
+        "spaces-dropped": "You left out each target whose token is 0. A space has that id too.",
         "padding-counted": "Padding is counted in your denominator.",
         "mean-of-means": (
             "You took a mean of means. Each micro-batch has the same say, and each target should."
@@ -55,6 +57,8 @@ class WindowJob(Procedure):
 
     def naive(self, *arguments: Any, fault: str = "") -> None:
         model, window = arguments
+        if fault == "spaces-dropped":
+            window = [(x, y.masked_fill(x == 0, PADDING)) for x, y in window]
         sums = torch.stack([summed_loss(model, *piece) for piece in window])
         counts = torch.stack([(targets != PADDING).sum() for _, targets in window])
         divisor = {
@@ -162,8 +166,9 @@ class ResumeJob:
                     shutil.copy(Path(folder, f"{leg - 1}.pt"), path)
                 random.seed(mixed_seed(leg))
                 np.random.seed(mixed_seed(leg))
-                with seeded(leg):
-                    self._leg(answer, speller.model(seed=leg), history, stop, str(path))
+                model = speller.model(seed=leg)
+                with seeded(leg), as_on_a_gpu(model):
+                    self._leg(answer, model, history, stop, str(path))
                 history.done.append(len(history.updates))
                 history.saved = path.is_file()
                 if not history.saved or history.done[-1] != stop:

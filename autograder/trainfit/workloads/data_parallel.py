@@ -72,6 +72,9 @@ class Replicas(RankJob):
         "gradients-summed": "You stepped on the sum of the ranks' gradients. all_reduce adds, and "
         "the big batch's gradient is their mean.",
         "halved": "You divided by 2, and there are more ranks than that. Ask the process group.",
+        "divided-twice": "You divided by the number of ranks twice: the loss, and the gradient.",
+        "never-cleared": "The gradients are never cleared, so they pile up from batch to batch.",
+        "start-averaged": "You started from the mean of the ranks' weights. Start from rank 0's.",
         "rank-0-only": "Only rank 0's rows are in your update. Copying its gradient or weights "
         "keeps the ranks equal, but throws the others' work away.",
     }
@@ -97,9 +100,14 @@ class Replicas(RankJob):
     def naive(self, model: nn.Module, fault: str) -> None:
         optimizer = self._optimizer(model)
         ranks = range(1 if fault == "rank-0-only" else self.size)
-        divisor = {"gradients-summed": 1, "halved": 2}.get(fault, len(ranks))
+        divisors = {"gradients-summed": 1, "halved": 2, "divided-twice": self.size**2}
+        divisor = divisors.get(fault, len(ranks))
+        if fault == "start-averaged":
+            starts = [self.model(rank).state_dict() for rank in ranks]
+            model.load_state_dict({k: sum(s[k] for s in starts) / self.size for k in starts[0]})
         for step in range(self.steps):
-            optimizer.zero_grad()
+            if fault != "never-cleared":
+                optimizer.zero_grad()
             for rank in ranks:
                 (mean_loss(model, *self._batch(step, rank)) / divisor).backward()
             optimizer.step()
@@ -110,7 +118,8 @@ class Replicas(RankJob):
     def _optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         if self.adam:  # a large eps, or rounding in a tiny gradient would move a weight
             return torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3)
-        return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5)
+        decay = 0.01 * self.extras  # which moves a frozen layer that is given a gradient of zeros
+        return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.5, weight_decay=decay)
 
 
 @dataclass(frozen=True)
@@ -120,6 +129,9 @@ class Validation(RankJob):
     faults: ClassVar[dict[str, str]] = {
         "padding-counted": "Some rows were counted twice. DistributedSampler repeats rows until "
         "every rank has the same number.",
+        "padding-summed": "Some rows are in your sum twice. DistributedSampler repeats rows until "
+        "every rank has the same number.",
+        "divided-twice": "You divided by all the rows, and then by the number of ranks as well.",
         "rows-dropped": "The last rows were left out, to give every rank the same number.",
         "mean-of-ranks": "You took a mean of the ranks' means, but they hold unequal numbers of "
         "rows. Reduce a sum, and divide once.",
@@ -144,13 +156,18 @@ class Validation(RankJob):
     def naive(self, model: nn.Module, fault: str) -> float:
         x, y = self._data(model)
         losses = F.cross_entropy(model(x), y, reduction="none")
-        if fault == "padding-counted":
+        if fault in ("padding-counted", "padding-summed"):
             losses = torch.cat([losses, losses[: -self.rows % self.size]])
         if fault == "rows-dropped":
             losses = losses[: self.rows - self.rows % self.size]
         if fault in ("mean-of-ranks", "not-divided"):
             losses = torch.stack([losses[rank :: self.size].mean() for rank in range(self.size)])
-        return (losses.sum() if fault == "not-divided" else losses.mean()).item()
+        divisor = {
+            "not-divided": 1,
+            "padding-summed": self.rows,
+            "divided-twice": self.rows * self.size,
+        }.get(fault, len(losses))
+        return losses.sum().item() / divisor
 
     @torch.no_grad()
     def _data(self, model: nn.Module) -> Batch:
@@ -177,6 +194,7 @@ class Window(RankJob):
         "mean-of-means": "Each micro-batch has the same say in your gradient, yet they hold "
         "unequal numbers of real tokens.",
         "padding-counted": "You divided by all the positions, padding included.",
+        "zeros-not-counted": "You left targets of 0 out of your count. Only -100 is padding.",
     }
 
     def model(self) -> nn.Module:
@@ -197,6 +215,7 @@ class Window(RankJob):
                     "mean-of-ranks": sum(counts) * self.size,
                     "mean-of-means": count * len(pieces) * self.size,
                     "padding-counted": job.y.numel(),
+                    "zeros-not-counted": int((job.y > 0).sum()),
                 }.get(fault, total)
                 loss = F.cross_entropy(model(x).flatten(0, 1), y.flatten(), reduction="sum")
                 losses.append(loss / max(divisor, 1))

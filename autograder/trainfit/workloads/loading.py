@@ -42,11 +42,14 @@ class HeldGenerators(Dataset[dict[str, Any]]):
 class Drawn(NamedTuple):
     sample: Any
     noise: float
+    entropy: Any  # what its generator was seeded with
 
 
 def with_noise(sample: Any, rng: np.random.Generator) -> Drawn:
     """An augmentation that shows its draw."""
-    return Drawn(sample, float(rng.random()))
+    if not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng is a {type(rng).__name__}. np.random.default_rng makes a Generator")
+    return Drawn(sample, float(rng.random()), getattr(rng.bit_generator.seed_seq, "entropy", None))
 
 
 class Record(NamedTuple):

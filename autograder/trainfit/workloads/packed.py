@@ -8,7 +8,7 @@ from torch import nn
 
 from trainfit import devices
 from trainfit.memory import internals
-from trainfit.memory.placement import on_host
+from trainfit.memory.placement import mark_as_host, on_host
 from trainfit.patching import wrapped
 from trainfit.workloads.runs import Run, observe
 from trainfit.workloads.seeds import seeded
@@ -32,7 +32,10 @@ class Sequences:
         lengths = torch.tensor([self.lengths], device=devices.device())
         chunks = (tensor.clone().chunk(self.replicas, 1) for tensor in (self._x, lengths))
         shares = list(zip(*chunks, strict=True))
-        with wrapped(torch._VF, "_pack_padded_sequence", _with_host_lengths):
+        with (
+            wrapped(torch._VF, "_pack_padded_sequence", _with_host_lengths),
+            wrapped(torch._VF, "_pad_packed_sequence", _giving_host_lengths),
+        ):
             return observe(lambda: [answer(self._rnn, *share) for share in shares], self._rnn)
 
     def oracle(self) -> torch.Tensor:
@@ -51,3 +54,9 @@ def _with_host_lengths(pack: Callable[..., Any], x: Any, lengths: Any, *more: An
                 "'lengths' argument should be a 1D CPU int64 tensor, but got one on the GPU"
             )
     return pack(x, lengths, *more)
+
+
+def _giving_host_lengths(pad: Callable[..., Any], *arguments: Any) -> Any:
+    """Unpacking returns its lengths on the host, wherever the data is."""
+    padded, lengths = pad(*arguments)
+    return padded, mark_as_host(lengths)

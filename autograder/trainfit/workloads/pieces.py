@@ -55,6 +55,27 @@ def wrong_sums(run: Callable[..., Run], micro_batch: int, y: torch.Tensor) -> li
         ),
         ("mean-of-means", mean_of_means, [micro_batch / len(y) / count for count in counts]),
         (
+            "divided-by-micro-batch",
+            f"You divided each piece's mean loss by micro_batch. Its weight is its share of all "
+            f"the {unit}.",
+            [1 / (count * micro_batch) for count in counts],
+        ),
+        (
+            "divided-by-rows",
+            f"You divided by the {len(y)} rows, and the mean is over {total} real tokens.",
+            [1 / len(y)] * pieces,
+        ),
+        (
+            "divided-in-loop",
+            "You divide .grad inside the loop, so the early pieces are divided again and again.",
+            [float(total) ** (index - pieces) for index in range(pieces)],
+        ),
+        (
+            "padding-counted",
+            "Each piece's mean is over its padding too: reduction='none' gives a zero there.",
+            [count / (size * y[0].numel() * total) for size, count in zip(rows, real, strict=True)],
+        ),
+        (
             "padding-counted",
             f"You divided by all {y.numel()} positions, but only {total} hold real tokens. "
             "Padding is counted in your denominator.",

@@ -29,9 +29,10 @@ _SHARED_FAULTS = {
         "after a skipped step: one infinity left there spoils all that follow."
     ),
     "not-clipped": "The gradient that reached the optimizer was not clipped.",
+    "clipped-by-value": "You clipped each element. The limit is on the global norm.",
     "clipped-while-scaled": (
-        "You clipped the scaled gradients, and the scaler then divided what was left. "
-        "Unscale them first."
+        "You clipped the scaled gradients, or unscaled them by hand, and the scaler then divided "
+        "what was left. Call scaler.unscale_ first."
     ),
 }
 
@@ -103,9 +104,13 @@ def _clip_and_step(
 ) -> None:
     if fault != "clipped-while-scaled":
         scaler.unscale_(optimizer)
-    if fault != "not-clipped":
+    if fault == "clipped-by-value":
+        nn.utils.clip_grad_value_(model.parameters(), max_norm)
+    elif fault != "not-clipped":
         nn.utils.clip_grad_norm_(model.parameters(), max_norm)
     scaler.step(optimizer)
+    if fault == "stepped-twice":
+        optimizer.step()
     scaler.update()
     if fault != "gradients-never-cleared":
         optimizer.zero_grad()
@@ -154,6 +159,7 @@ class Steps(Procedure):
     label = "float32 training"
     faults: ClassVar = _SHARED_FAULTS | {
         "scaled-loss-returned": "That is the scaled loss. Return the true one.",
+        "stepped-twice": "The optimizer stepped twice. scaler.step calls optimizer.step for you.",
     }
 
     def __init__(self, count: int, max_norm: float, overflow: bool = False, seed: int = 0) -> None:

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from trainfit import devices
 from trainfit.patching import wrapped
 from trainfit.workloads.loading import seed_everything
+from trainfit.workloads.map_location import as_on_a_gpu
 from trainfit.workloads.seeds import mixed_seed
 
 _BATCH_SIZE = 4
@@ -165,7 +166,7 @@ class Training:
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 (folder / path).write_bytes(content)
             try:
-                with _steps_of_saving(due, kill):
+                with _steps_of_saving(due, kill), as_on_a_gpu(trainer.model):
                     answer(trainer, self.epochs, folder / "checkpoint.pt", self.save_every)
                 attempt.end = trainer.state()
             except _Stopped:

@@ -1,7 +1,7 @@
 """Run a function under every instrument at once, and keep what it did."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,7 @@ from trainfit.workloads.seeds import seeded
 Tensors = dict[str, torch.Tensor]
 
 _meter_alone = ContextVar("meter_alone", default=False)
+_host_is_device = ContextVar("host_is_device", default=False)
 
 
 @dataclass(frozen=True)
@@ -84,17 +85,26 @@ class RanOutOfMemory(Exception):
         self.usage = usage
 
 
-@contextmanager
-def meter_alone() -> Iterator[None]:
+def meter_alone() -> AbstractContextManager[None]:
     """For trusted code: `observe` is several times faster without its other instruments.
 
     With no GPU, tensors on the host then count as the device's.
     """
-    token = _meter_alone.set(True)
+    return _switched_on(_meter_alone)
+
+
+def host_is_device() -> AbstractContextManager[None]:
+    """With no GPU, let `observe` treat the host and the device as one, as a real CPU does."""
+    return _switched_on(_host_is_device)
+
+
+@contextmanager
+def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
+    token = switch.set(True)
     try:
         yield
     finally:
-        _meter_alone.reset(token)
+        switch.reset(token)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -152,7 +162,7 @@ def _other_instruments(stack: ExitStack, on_cuda: bool) -> tuple[loop.Recording,
         return loop.Recording(), Escapes()
     try:
         recording = stack.enter_context(loop.record())
-        if not on_cuda:
+        if not (on_cuda or _host_is_device.get()):
             stack.enter_context(virtual_device())
         return recording, stack.enter_context(watch_escapes())
     except Exception as error:  # a private API has moved, which is no fault of the answer's

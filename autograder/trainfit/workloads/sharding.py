@@ -1,8 +1,10 @@
 """The jobs of the sheet on pipelines and sharding."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -30,10 +32,14 @@ _FEATURES = models.CLASSES  # DTensor plans each operator once per shape, so few
 
 
 def stack(widths: Sequence[int], half: Iterable[int] = ()) -> nn.Sequential:
-    """Linear layers between `widths`, with GELUs. Those numbered in `half` hold 16-bit weights."""
+    """Linear layers between `widths`, with GELUs.
+
+    Those numbered in `half` are frozen in 16 bits, and each has a mask as a buffer.
+    """
     layers = [nn.Linear(widths[i], widths[i + 1]) for i in range(len(widths) - 1)]
     for index in half:
-        layers[index].bfloat16()
+        layers[index].bfloat16().requires_grad_(False)
+        layers[index].register_buffer("mask", torch.ones_like(layers[index].weight))
     return nn.Sequential(*(module for layer in layers for module in (layer, nn.GELU())))
 
 
@@ -99,7 +105,7 @@ class Pipeline(RankJob):
         rank, (x, y) = dist.get_rank(), self._rows()
         stage = self._stage(rank)
         given = (x if rank == 0 else None, y if rank == self.size - 1 else None)
-        return observe(lambda: answer(stage, *given, self.micro_batches), stage)
+        return observe(lambda: answer(stage, *given, self.micro_batches), stage, placement=True)
 
     def naive(self, model: nn.Module, fault: str) -> None:
         scale = {
@@ -131,36 +137,51 @@ class ShardedState(RankJob):
     faults: ClassVar[dict[str, str]] = {
         "state-lost": "Each step started without moments. Build the inner optimizer once.",
         "no-decay": "The weights did not decay. AdamW's default weight_decay is 0.01, Adam's is 0.",
+        "decay-coupled": "You added the decay to the gradient, as Adam does. AdamW shrinks the "
+        "weights themselves.",
     }
 
     def model(self) -> nn.Module:
         with seeded():
             layers = [nn.Linear(48, 48, bias=self.bias) for _ in range(6)]
             for layer in layers:
-                nn.init.orthogonal_(layer.weight)
-        model = nn.Sequential(*(module for layer in layers for module in (layer, nn.Tanh())))
+                # Large, so that their decay is a plain part of each update. The norm undoes it.
+                nn.init.orthogonal_(layer.weight, gain=10)
+        after = nn.LayerNorm(48, elementwise_affine=False), nn.Tanh()
+        model = nn.Sequential(*(nn.Sequential(layer, *after) for layer in layers))
         return model.to(devices.device())
 
     def run(self, answer: Callable[..., Any]) -> Run:
         """`usage.at_end` is what the optimizer holds between steps, beside the weights."""
         model = self.model()
+
+        def train() -> Any:
+            result = self._train(model, answer)
+            # gloo lets go of the last collective's tensors a moment later, from its own threads.
+            dist.barrier()
+            time.sleep(0.1)
+            return result
+
         with instances_of(ZeroRedundancyOptimizer) as shortcuts:
-            run = observe(lambda: self._train(model, answer), model)
+            run = observe(train, model, placement=True)
         return replace(run, result=None, notes={"shortcuts": shortcuts, "stale": run.result[1]})
 
     def naive(self, model: nn.Module, fault: str) -> Any:
-        return self._train(
-            model, torch.optim.Adam if fault == "no-decay" else torch.optim.AdamW, fault
+        decay = {"no-decay": 0, "decay-coupled": 0.01}.get(fault)
+        build = (
+            torch.optim.AdamW if decay is None else partial(torch.optim.Adam, weight_decay=decay)
         )
+        return self._train(model, build, fault)
 
     def _train(self, model: nn.Module, build: Callable[..., Any], fault: str = "") -> Any:
         optimizer = build(list(model.parameters()), self.lr)
-        for step in range(3):
+        for step in range(5):
             if fault == "state-lost":
                 optimizer = build(list(model.parameters()), self.lr)
             optimizer.zero_grad()
             stale = sum(p.grad is not None and bool(p.grad.any()) for p in model.parameters())
-            mean_loss(model, *random_rows(16, 48, seed=step)).backward()
+            # Gradients shrink from step to step, so that it matters how fast the moments forget.
+            (mean_loss(model, *random_rows(16, 48, seed=step)) / 2**step).backward()
             optimizer.step()
         model.zero_grad()
         return optimizer, stale  # the optimizer must still be alive when the meter stops
@@ -185,7 +206,7 @@ class FullyShard(RankJob):
 
     def _train(self, model: nn.Module, rank: int, size: int) -> None:
         # One tensor at a time, since foreach refuses a mix of sharded and plain parameters.
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9, foreach=False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False)
         for step in range(2):
             mean_loss(model, *_batch(step, rank, size)).backward()
             optimizer.step()
@@ -199,7 +220,7 @@ class Resume(RankJob):
     resumed_size: int = 2
     max_norm: float = 0.25
     spike: float = 1  # scales every other batch, so that some gradients need clipping and some not
-    sittings: ClassVar[tuple[range, range]] = (range(2), range(2, 4))
+    sittings: tuple[range, range] = (range(2), range(2, 4))
     label: ClassVar[str] = "one process that never stopped"
     faults: ClassVar[dict[str, str]] = {
         "not-clipped": "Nothing was clipped.",
@@ -209,6 +230,8 @@ class Resume(RankJob):
         "optimizer's moments by taking an empty step, so call it only to load or to save.",
         "clipped-by-shard": "Each rank clipped by the norm of its own shards. The global norm "
         "needs every rank's.",
+        "clipped-by-tensor": "You clipped each parameter by its own norm. One norm over them all "
+        "keeps the gradient's direction.",
         "momentum-lost": "The weights came back, but not the optimizer's state. A new optimizer "
         "has none, and a checkpoint fills only the entries that it is handed.",
         "not-resumed": "The second call started from its own new weights, not from the checkpoint.",
@@ -229,6 +252,10 @@ class Resume(RankJob):
         # Only the outcome is judged, and it is measured from where the first sitting began.
         return replace(observe(lambda: None, model), before=state_of(self.model()))
 
+    def first_sitting(self) -> "Resume":
+        first = self.sittings[0]
+        return replace(self, sittings=(first, range(first.stop, first.stop)))
+
     def naive(self, model: nn.Module, fault: str) -> None:
         optimizer = self._optimizer(model)
         if fault == "step-miscounted":
@@ -245,6 +272,9 @@ class Resume(RankJob):
             mean_loss(model, *self._batch(step)).backward()
             if fault == "clipped-by-shard":
                 self._clip_by_shard(model, self.resumed_size if resumed else self.size)
+            elif fault == "clipped-by-tensor":
+                for p in model.parameters():
+                    nn.utils.clip_grad_norm_(p, self.max_norm)
             elif fault == "scaled-up":
                 gradients = [p.grad for p in model.parameters() if p.grad is not None]
                 scale = self.max_norm / nn.utils.get_total_norm(gradients)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -38,12 +39,17 @@ def _update(model: nn.Module, optimizer: Any, x: torch.Tensor, y: torch.Tensor) 
     optimizer.step()
 
 
-def _mean_over_rows(model: nn.Module, loader: Any, by_batch: bool = False) -> float:
+def _mean_over_rows(model: nn.Module, loader: Any, fault: str) -> float:
     device = device_of(model)
     with torch.no_grad():
         losses = [(mean_loss(model, x.to(device), y.to(device)).item(), len(y)) for x, y in loader]
-    weighted = [(loss, 1 if by_batch else rows) for loss, rows in losses]
-    return sum(loss * weight for loss, weight in weighted) / sum(w for _, w in weighted)
+    means, total = sum(loss for loss, _ in losses), sum(loss * rows for loss, rows in losses)
+    return {
+        "mean-of-means": means / len(loader),
+        "divided-twice": means / len(loader.dataset),
+        "sum-not-mean": total / len(loader),
+        "short-batch-counted-full": total / (len(loader) * loader.batch_size),
+    }.get(fault, total / len(loader.dataset))
 
 
 def _last_dip(losses: list[float], ratio: float = 1.0) -> int:
@@ -69,6 +75,14 @@ class Steps(Procedure):
             "norm of all the gradients together."
         ),
         "clipped-by-value": "You clipped each element. The limit is on the global norm.",
+        "clipped-by-largest": "You limited the largest element. The limit is on the 2-norm.",
+        "norms-added": (
+            "You added up the tensors' norms. The global norm is the root of the sum of their "
+            "squares."
+        ),
+        "optimizer-bypassed": (
+            "The optimizer's momentum is missing. Let the one that you are given make the update."
+        ),
         "sum-not-mean": (
             "Your gradients are too large before clipping. Either you used the sum of the rows' "
             "losses and not the mean, or you also scale small gradients up to max_norm."
@@ -102,8 +116,14 @@ class Steps(Procedure):
                 nn.utils.clip_grad_norm_(parameter, max_norm)
         elif fault == "clipped-by-value":
             nn.utils.clip_grad_value_(model.parameters(), max_norm)
+        elif fault == "norms-added":
+            total = torch.stack([parameter.grad.norm() for parameter in model.parameters()]).sum()
+            nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
         elif fault != "not-clipped":
-            nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+            order = math.inf if fault == "clipped-by-largest" else 2
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm, order)
+        if fault == "optimizer-bypassed":
+            optimizer.state.clear()
         optimizer.step()
         return (mean_loss(model, x, y) if fault == "loss-after-update" else loss).item()
 
@@ -121,6 +141,9 @@ class Evaluation(Procedure):
             "You took the mean of the batch means. The last batch is short, so its rows count for "
             "more than the others."
         ),
+        "divided-twice": "You divided twice: each batch's loss is already a mean over its rows.",
+        "sum-not-mean": "You divided by the number of batches. Divide by the number of samples.",
+        "short-batch-counted-full": "You counted the last batch as full, and it is short.",
     }
 
     def __init__(self, rows: int, batch_size: int, training: bool = True, seed: int = 0) -> None:
@@ -137,6 +160,7 @@ class Evaluation(Procedure):
             device = device_of(model)
             result = answer(model, loader)
             notes.update(moved=device_of(model) != device, recording=torch.is_grad_enabled())
+            notes["frozen"] = not all(p.requires_grad for p in model.parameters())
             return result
 
         run = observe(evaluate, model)
@@ -146,7 +170,7 @@ class Evaluation(Procedure):
     def naive(self, *arguments: Any, fault: str = "") -> float:
         model, loader = arguments
         model.train(fault == "validated-in-training-mode")
-        return _mean_over_rows(model, loader, by_batch=fault == "mean-of-means")
+        return _mean_over_rows(model, loader, fault)
 
 
 class Schedule(Procedure):
@@ -258,6 +282,9 @@ class NewHead(Procedure):
                 f"The optimizer holds {repeats} parameters twice, and would update each twice in "
                 "a step. It had the body's already."
             )
+        state = (x for p in head.parameters() for x in returned.state.get(p, {}).values())
+        if any(torch.is_tensor(x) and x.dim() and x.any() for x in state):
+            return "The new head has the old head's optimizer state, and should start with none."
         return ""
 
     def naive(self, *arguments: Any, fault: str = "") -> torch.optim.Optimizer:
@@ -345,7 +372,7 @@ class Fit(Procedure):
                 mean_loss(model, x.to(device_of(model)), y.to(device_of(model))).backward()
                 optimizer.step()
             model.train(fault == "validated-in-training-mode")
-            losses.append(_mean_over_rows(model, val_loader, by_batch=fault == "mean-of-means"))
+            losses.append(_mean_over_rows(model, val_loader, fault))
             states.append(copy.deepcopy(model.state_dict()))
         wrong_epoch = {"last-weights-kept": -1, "best-is-only-better": _last_dip(losses)}
         best = states[wrong_epoch.get(fault, losses.index(min(losses)))]

@@ -106,18 +106,21 @@ def bad_rows_found(
     if accused:
         raise NotYet(
             f"{case} you named row {accused[0]}, which is sound.",
-            "0 and the size less one are valid, and so is a label of -100, which marks padding.",
+            f"Tokens may run from 0 to {vocabulary - 1} and labels from 0 to {classes - 1}. "
+            "A label may also be -100, which marks padding.",
             mistake="sound-row-named",
         )
     if missed:
         raise NotYet(
             f"{case} you missed row {missed[0]}, which holds {faults[missed[0]]}.",
-            "A valid index is at least 0 and below the size. Only labels may be -100.",
+            "A valid index is at least 0 and below the size. Only labels may be -100, and that "
+            "does not excuse their tokens. A batch may hold several bad rows.",
             mistake="bad-row-missed",
         )
     that(
         list(got) == sorted(faults),
-        f"You returned {list(got)}. Name each row once, in ascending order.",
+        f"You returned {list(got)}. Name each row once, in ascending order, even if both its "
+        "tokens and its labels are bad.",
         "rows-repeated",
     )
 

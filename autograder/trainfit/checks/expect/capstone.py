@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -28,6 +29,11 @@ def quarter_of_the_peak(forward: Callable[..., Any], job: ForwardJob) -> None:
             f"{shapes[1]}. You returned {_described(returned)}.",
             "wrong-type",
         )
+        that(
+            returned[1].device == returned[0].device,
+            "Your focus is on the host. Nothing may move there: keep a small copy on the device.",
+            "memory-moved-aside",
+        )
 
     run, plain = job.run(forward, verify), job.plain()
     advice = "Is every block still in the graph?"
@@ -46,10 +52,11 @@ def quarter_of_the_peak(forward: Callable[..., Any], job: ForwardJob) -> None:
     same_gradients(run, plain, advice="Each block must run once, in order, in backward too.")
     same_result(run, plain, "focus", advice="It is attention[0, 0, -1] of each block, in order.")
     that(not run.result.requires_grad, "Your focus has a graph. Detach it.", "focus-has-graph")
-    if run.flops == plain.flops:
+    forward_pass = takewhile(lambda point: point.phase == "forward", run.usage.timeline)
+    if run.flops < 1.25 * plain.flops:  # recomputing every block adds a third
         mistake = "nothing-recomputed"
-        advice = "Nothing is recomputed, so every block keeps its activations until backward."
-    elif run.usage.peak_phase == "forward":
+        advice = "Each block that is not recomputed keeps its activations until backward."
+    elif max((point.total for point in forward_pass), default=0) > plain.peak / 4:
         mistake = "slice-holds-storage"
         advice = (
             "You recompute, yet memory still climbs through the forward pass. What do you keep "
@@ -84,10 +91,13 @@ def little_padding(cut: Callable[..., Any], lines: Lines, rows: int) -> None:
         "negative-tokens",
     )
     most, tallest = math.ceil(len(lines) / rows), max((len(x) for x, _ in window), default=0)
+    cause = "Smaller ones leave a GPU idle, and larger ones do not fit."
+    if tallest > rows and all(x.shape[1] <= rows for x, _ in window):
+        cause = "Rows come first in the shape, and then the length."
     that(
         len(window) <= most and tallest <= rows,
         f"You made {len(window)} micro-batches of up to {tallest} rows. At most {most} of up to "
-        f"{rows} are allowed: smaller ones leave a GPU idle, and larger ones do not fit.",
+        f"{rows} are allowed. {cause}",
         "wrong-micro-batches",
     )
     count, wanted = sum(int((y != PADDING).sum()) for _, y in window), speller.count_targets(lines)
@@ -104,10 +114,17 @@ def little_padding(cut: Callable[..., Any], lines: Lines, rows: int) -> None:
     run = train_on(list(window), wanted)
     alone = train_on([speller.padded([line]) for line in lines], wanted, "each line alone")
     advice = "Give each line its own row, start it in column 0, and pad on the right."
+    if not all(
+        ((x[:, 1:] == y[:, :-1]) | (y[:, 1:] == PADDING) | (y[:, :-1] == PADDING)).all()
+        for x, y in window
+    ):
+        advice = "Each target is the character after its token, in the same line."
     same_gradients(run, alone, advice=advice)
     positions = sum(tokens.numel() for tokens, _ in window)
     advice = "Every micro-batch has the same length, however short its lines."
-    if len({tokens.shape[1] for tokens, _ in window}) > 1:
+    if sum(len(tokens) for tokens, _ in window) > len(lines):
+        advice = "Some rows hold no line at all. A micro-batch may have fewer than `rows` rows."
+    elif len({tokens.shape[1] for tokens, _ in window}) > 1:
         advice = "One long line stretches its whole micro-batch. Which lines belong together?"
     share = f"{1 - wanted / positions:.0%} of your positions are padding."
     flops_below(run, 1.4, of=alone, advice=f"{share} {advice}")
@@ -188,7 +205,7 @@ def _require_epochs(history: History, job: ResumeJob) -> None:
         that(
             sorted(orders[-1]) == list(range(job.count)) and list(map(len, epoch)) == sizes,
             f"Epoch {len(orders)} took the lines {epoch}. It must take each of the {job.count} "
-            f"once, in batches of {sizes}.",
+            f"once, in batches of {sizes}, all cut from one order.",
             "wrong-epoch",
         )
     that(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainfit.checks.device_use import device_use
 from trainfit.checks.diagnosis import TOLERANCE, close, difference
 from trainfit.checks.expect.budgets import flops_below, peak_below
 from trainfit.checks.expect.state import modes_kept, same_gradients
@@ -25,12 +26,12 @@ _NO_INPUT_GRAD = (
 def fair_trade(run: Run, job: Stack, *, memory: float, flops: float) -> None:
     """The plain run's output and gradients, within ratios of its peak and of its FLOPs."""
     plain = job.plain()
+    modes_kept(run)
     advice = "Run each block once, in order, in the mode it is in."
     if job.dropout:
         advice += " The first run must use the random generator as it finds it, with no new seed."
     same_result(run, plain, "output", advice=advice)
     _same_gradients(run, job)
-    modes_kept(run)
     mistake, cause = _why_no_saving(run)
     peak_below(run, memory, of=plain, advice=cause, mistake=mistake)
     again = f"One block ran {max(run.notes['calls'].values(), default=0)} times. Twice is enough."
@@ -80,7 +81,8 @@ def _why_runs_differ(run: Run, dropout: bool) -> tuple[str, str]:
         )
     return "second-run-differs", (
         "The second run must repeat the first, on the same input and in the same mode, "
-        "and the incoming gradient must go through it once."
+        "and the incoming gradient must go through it once. Pass the input as an argument: a "
+        "variable that the function reads from outside may have changed by then."
     )
 
 
@@ -134,6 +136,18 @@ def by_hand(run: Run) -> None:
     """The blocks did not run inside PyTorch's own checkpoint."""
     message = "Your blocks ran inside torch.utils.checkpoint. This one is yours to write."
     that(not run.notes["used_library"], message, "library-used")
+
+
+def any_generator(answer: Any) -> None:
+    """The answer does not save one kind of device's random state, whatever it runs on."""
+    use = device_use(answer)
+    if "get_rng_state" in use.words and (use.ignores_gpus() or use.hard_codes("cuda")):
+        raise NotYet(
+            "You save the same generator's state on any device, and must save that of x's device.",
+            "torch.get_rng_state is the CPU's alone, and dropout on a GPU draws from torch.cuda's. "
+            "Choose by `x.is_cuda`.",
+            mistake="wrong-generator",
+        )
 
 
 def same_random_state(run: Run, job: Stack) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from trainfit import devices
 from trainfit.checks.diagnosis import close
 from trainfit.checks.expect import distributed
 from trainfit.checks.expect.budgets import peak_below
 from trainfit.checks.expect.state import buffers_kept, same_gradients, same_parameters
 from trainfit.checks.expect.values import same_result, that
 from trainfit.checks.failures import NotYet
+from trainfit.memory.placement import on_host
 from trainfit.workloads.data_parallel import Epochs, Replicas, Validation, Window
 from trainfit.workloads.packed import Sequences
 
@@ -61,6 +63,11 @@ def _one_epoch(job: Epochs, share: list[Batches]) -> None:
             f"{job.size}. Each needs a share of its own.",
             mistake="not-sharded",
         )
+    that(
+        share[0] != share[-1],
+        "Two ranks get the very same batches. Each must pick its share by its own rank.",
+        "same-share",
+    )
     if repeats >= job.size or (repeats and missing):
         raise NotYet(
             f"In one epoch {repeats} rows are repeated and {missing} are never seen.",
@@ -68,7 +75,12 @@ def _one_epoch(job: Epochs, share: list[Batches]) -> None:
             "generator of their own: training draws from the global one between batches.",
             mistake="shares-overlap",
         )
-    that(not missing, f"An epoch leaves out {missing} of the {job.rows} rows.", "rows-dropped")
+    that(
+        not missing,
+        f"An epoch leaves out {missing} of the {job.rows} rows. Even out the shares by repeating "
+        "rows, and keep a short last batch.",
+        "rows-dropped",
+    )
     counts = [len(batches) for batches in share]
     that(
         len(set(counts)) == 1,
@@ -105,10 +117,17 @@ def replicas_train_as_one(answer: Answer, job: Replicas) -> None:
         else "They took different steps. Are the gradients shared after backward, before the step?"
     )
     distributed.ranks_agree(runs, "parameters", advice)
+    frozen = [name for name, p in job.model().named_parameters() if not p.requires_grad]
+    that(
+        all(torch.allclose(first.after.parameters[n], first.before.parameters[n]) for n in frozen),
+        "Rank 0's frozen parameters changed. Leave their .grad as None: given zeros, an optimizer "
+        "still applies its weight decay.",
+        "frozen-changed",
+    )
     advice = (
         "Average the gradients, not the weights: Adam's step is not linear in the gradient."
         if job.adam
-        else "Start from rank 0's weights, and clear the gradients for each batch."
+        else "Start from rank 0's weights, and step on the mean of the ranks' gradients."
     )
     same_parameters(first, job.oracle(), advice=advice)
 
@@ -155,6 +174,11 @@ def survives_gather(answer: Answer, job: Sequences) -> None:
                 else "Time comes first, in the output as in the input.",
                 mistake="short-output" if cut_short else "wrong-shape",
             )
+        that(
+            output.device.type == devices.device().type and not on_host(output),
+            "Your output is on the host, and gather needs it on the device of `x`.",
+            "tensor-on-host",
+        )
         that(output.requires_grad, "Your output has no graph, so it cannot train.", "graph-cut")
     got, expected = torch.cat(outputs, 1).detach().cpu(), job.oracle()
     if not close({"": got}, {"": expected}):
@@ -177,7 +201,11 @@ def one_window(answer: Answer, job: Window) -> None:
         runs, "gradients", "The last forward and backward must run outside no_sync(), through ddp."
     )
     same_gradients(runs[0], oracle, advice="Every real token on every rank has the same weight.")
-    distributed.synchronisations(runs, at_most=1)
+    advice = (
+        "DDP reduces in every backward whose forward ran outside no_sync(), and your own "
+        "collectives on the gradients count too."
+    )
+    distributed.synchronisations(runs, 1, advice)
     baseline = job.one_piece()
     for run in runs:
         advice = "One micro-batch at a time: each needs a backward of its own."

@@ -48,7 +48,7 @@ def setting_chosen(
         that(
             str(setting).replace(" ", "") in _CANDIDATES,
             f"You tried {setting!r}, which is not one of the four settings. "
-            "Each is written as name:value, and True has a capital.",
+            "Each is tried on its own and written as name:value, and True has a capital.",
             "setting-misspelt",
         )
         tried.append(setting.replace(" ", ""))

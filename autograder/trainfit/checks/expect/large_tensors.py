@@ -12,6 +12,9 @@ from trainfit.memory.placement import on_host
 from trainfit.memory.usage import Role
 from trainfit.workloads.runs import Run
 
+# An average in float32 is right to about 1e-7. One step of it in 16 bits costs 1e-4 or more.
+_FLOAT32_ROUNDING, _BFLOAT16_ROUNDING = 1e-5, 1e-2
+
 _ADVICE = {
     "output": (
         "If you work in pieces: a query's softmax is over all of its keys, and a causal mask "
@@ -103,12 +106,19 @@ def average_on_host(run: Run, oracle: Run) -> None:
     def read(x: Run) -> dict[str, torch.Tensor]:
         return {name: tensor.cpu() for name, tensor in x.result.items()}
 
-    if not close(read(run), read(oracle)):
-        measured = difference("average", read(run), read(oracle), oracle.label, TOLERANCE)
-        advice = "It should be decay * average + (1 - decay) * weights, in a tensor of its own."
-        raise blame(
-            measured, run, oracle, lambda x: close(read(run), read(x)), "wrong-average", advice
+    got, exact = read(run), read(oracle)
+    in_16_bits = any(p.element_size() == 2 for p in run.before.parameters.values())
+    if in_16_bits and close(got, exact, _BFLOAT16_ROUNDING):
+        that(
+            close(got, exact, _FLOAT32_ROUNDING),
+            "For a 16-bit model your average is close, but short of float32's precision.\n"
+            "A number times a 16-bit tensor is rounded to 16 bits. Convert each weight first.",
+            "average-in-low-precision",
         )
+    if not close(got, exact):
+        measured = difference("average", got, exact, oracle.label, TOLERANCE)
+        advice = "It should be decay * average + (1 - decay) * weights, in a tensor of its own."
+        raise blame(measured, run, oracle, lambda x: close(got, read(x)), "wrong-average", advice)
     that(
         close(run.after.parameters, oracle.after.parameters),
         "The model's own weights changed. Does an in-place operation reach one that is no copy?",

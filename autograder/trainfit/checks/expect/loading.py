@@ -4,7 +4,7 @@ import itertools
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,10 +17,12 @@ from trainfit.checks.block import may_quote
 from trainfit.checks.expect.values import that
 from trainfit.checks.failures import NotYet
 from trainfit.workloads import loading
+from trainfit.workloads.hashing import other_text_hashes
 from trainfit.workloads.seeds import mixed_seed
 from trainfit.workloads.workers import from_notebook
 
 _MOST_SAMPLES = 1000  # a stream that never ends is cut here
+_LONGEST = 2**24  # an answer may make a seed for every row of a dataset
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 
 
@@ -31,6 +33,7 @@ def own_shuffle(make: Callable[..., Any], rows: int, batch_size: int, seed: int)
         loading.seed_everything(global_seed)
         loader = make(TensorDataset(torch.arange(rows)), batch_size, seed)
         that(isinstance(loader, DataLoader), "Return a DataLoader.", "wrong-type")
+        that(not loader.num_workers, "Your loader has workers, and needs none.", "has-workers")
         orders, draws = [], []
         for _ in range(3):
             batches = [batch.tolist() for (batch,) in itertools.islice(loader, _MOST_SAMPLES)]
@@ -88,12 +91,16 @@ def _require_whole_epoch(batches: list[list[int]], rows: int, batch_size: int) -
 def independent_workers(init: Callable[[int], Any], workers: int, rerun: bool = False) -> None:
     """With `init` as the worker_init_fn, no draw repeats. `rerun` tries the loader's seed too."""
 
-    def draws(seed: int, epochs: int) -> list[list[dict[str, Any]]]:
-        generator = torch.Generator().manual_seed(mixed_seed(seed))
+    def new_loader() -> DataLoader[Any]:
+        generator = torch.Generator().manual_seed(mixed_seed(0))
         dataset = loading.HeldGenerators(rows=4 * workers)
-        return _read(dataset, workers, epochs, worker_init_fn=init, generator=generator)
+        return _loader(dataset, workers, worker_init_fn=init, generator=generator)
 
-    first, second = draws(0, epochs=2)
+    with _workers():
+        loader = new_loader()
+        # All are started before any is read, so that spawned workers import torch side by side.
+        epochs = [iter(loader), iter(loader), *([iter(new_loader())] if rerun else [])]
+        first, second, *again = map(_samples, epochs)
     for name in ("rng", "generator"):
         values = {sample[name] for sample in first}
         that(
@@ -106,16 +113,16 @@ def independent_workers(init: Callable[[int], Any], workers: int, rerun: bool = 
         that(
             not values & {sample[name] for sample in second},
             f"The second epoch drew the same numbers from dataset.{name} as the first.\n"
-            "Workers start afresh in each epoch, with the same ids. What about them is new?",
+            "Workers start afresh in each epoch, with the same ids, and perhaps in the same "
+            "second. What about them is new?",
             "epochs-repeat",
         )
-    if rerun:
-        that(
-            draws(0, epochs=1) == [first],
-            "A second run with the same loader seed drew other numbers.\n"
-            "Seed from what the loader gives the worker, and not from the clock or the system.",
-            "not-repeatable",
-        )
+    that(
+        all(samples == first for samples in again),
+        "A second run with the same loader seed drew other numbers.\n"
+        "Seed from what the loader gives the worker, and not from the clock or the system.",
+        "not-repeatable",
+    )
 
 
 def keyed_samples(wrap: Callable[..., Any], rows: int, seeds: Sequence[int], workers: int) -> None:
@@ -146,7 +153,7 @@ def keyed_samples(wrap: Callable[..., Any], rows: int, seeds: Sequence[int], wor
         "Its generator must not depend on earlier draws, or on anything but seed, epoch and index.",
         "depends-on-order",
     )
-    with _other_string_hashes(wrap):
+    with other_text_hashes(wrap(dataset, loading.with_noise, seed).__getitem__):
         that(
             noise(seed, [0], range(rows)).items() <= forwards.items(),
             "Your seeds come from hash() of text, which differs in every Python process.\n"
@@ -167,13 +174,32 @@ def keyed_samples(wrap: Callable[..., Any], rows: int, seeds: Sequence[int], wor
 def keys_stay_apart(wrap: Callable[..., Any]) -> None:
     """A seed such as `1000 * epoch + index` collides only once the dataset outgrows its stride."""
     strides = {0, *(10**power for power in range(6)), *(2**power for power in range(17))}
-    noise: dict[tuple[int, int, int], float] = {}
-    for seed in (0, 1):
-        wrapped = wrap(range(max(strides) + 1), loading.with_noise, seed)
-        for epoch in (0, 1):
-            wrapped.set_epoch(epoch)
-            noise |= {(seed, epoch, index): wrapped[index].noise for index in sorted(strides)}
-    _require_distinct(noise)
+
+    def draw(indices: set[int]) -> dict[tuple[int, int, int], loading.Drawn]:
+        found: dict[tuple[int, int, int], loading.Drawn] = {}
+        for seed in (0, 1):
+            wrapped = wrap(range(max(indices) + 1), loading.with_noise, seed)
+            for epoch in (0, 1, 11):  # written with no gap, 1 and 10 are 11 and 0
+                wrapped.set_epoch(epoch)
+                found |= {(seed, epoch, index): wrapped[index] for index in sorted(indices)}
+        _require_distinct({key: item.noise for key, item in found.items()})
+        return found
+
+    # Where the generators' seeds count up with the index, they give away any other stride.
+    found = draw(strides)
+    origin, *others = (found[key].entropy for key in [(0, 0, 0), (0, 0, 1), (0, 1, 0), (1, 0, 0)])
+    step, *gaps = (_gap(origin, other) for other in others)
+    if step == 1:
+        draw({0, *(gap for gap in gaps if 0 < gap < _LONGEST)})
+
+
+def _gap(first: Any, second: Any) -> int:
+    """How far apart two seeds are, each a number or a list of numbers."""
+    try:
+        pairs = zip(np.ravel(first).tolist(), np.ravel(second).tolist(), strict=True)
+        return int(sum(b - a for a, b in pairs))
+    except (TypeError, ValueError):
+        return 0
 
 
 def _require_distinct(noise: dict[tuple[int, int, int], float]) -> None:
@@ -187,29 +213,11 @@ def _require_distinct(noise: dict[tuple[int, int, int], float]) -> None:
             if len(changed) == 1:
                 advice = f"The {changed[0]} plays no part in your generator's seed."
                 raise NotYet(measured, advice, mistake=f"{changed[0]}-ignored")
-            advice = "Different keys collapse into one seed, as they do when added or multiplied."
+            advice = (
+                "Different keys collapse into one seed, as they do when added, multiplied or "
+                "run together. default_rng takes a list of numbers, and keeps them apart."
+            )
             raise NotYet(measured, advice, mistake="seeds-collide")
-
-
-@contextmanager
-def _other_string_hashes(answer: Any) -> Iterator[None]:
-    """Inside the block, the answer's own module hashes text as another process would."""
-
-    def holds_text(value: Any) -> bool:
-        if isinstance(value, tuple | frozenset):
-            return any(map(holds_text, value))
-        return isinstance(value, str | bytes)
-
-    def salted(value: Any) -> int:
-        return hash((1, value) if holds_text(value) else value)
-
-    namespace = getattr(getattr(answer, "__getitem__", None), "__globals__", {})
-    namespace.setdefault("hash", salted)
-    try:
-        yield
-    finally:
-        if namespace["hash"] is salted:
-            del namespace["hash"]
 
 
 def read_once(
@@ -219,7 +227,8 @@ def read_once(
     files = loading.Files(lengths)
     wanted = Counter((file, n) for file, length in files.lengths.items() for n in range(length))
     dataset = stream(list(files.lengths), files.read)
-    passes = _read(dataset, workers, epochs, persistent_workers=workers > 0 and epochs > 1)
+    with other_text_hashes(getattr(dataset, "__iter__", None)):
+        passes = _read(dataset, workers, epochs, persistent_workers=workers > 0 and epochs > 1)
     for epoch, records in enumerate(passes, start=1):
         that(
             all(isinstance(record, loading.Record) for record in records),
@@ -228,11 +237,19 @@ def read_once(
         )
         case = f"With {len(lengths)} files and {workers} workers, epoch {epoch}"
         got = Counter((record.file, record.line) for record in records)
+        advice = (
+            "The workers' shares overlap. All must deal out the same list in the same way, and "
+            "both an unseeded shuffle and hash() of text differ from worker to worker."
+        )
+        if got >= wanted + wanted:
+            advice = (
+                "Every worker runs all of __iter__. Ask there which worker this is: __init__ runs "
+                "before there are any."
+            )
         that(
             not got - wanted,
             f"{case} gave some records {max(got.values(), default=0)} times, and each is due once."
-            "\nEvery worker runs all of __iter__. Ask there which worker this is: __init__ runs "
-            "before there are any.",
+            f"\n{advice}",
             "records-repeated",
         )
         missing = sorted({file for file, _ in wanted - got})
@@ -289,11 +306,16 @@ def _require_shared_work(records: list[loading.Record], least: int, case: str) -
 def _read(dataset: Any, workers: int, epochs: int = 1, **options: Any) -> list[list[Any]]:
     """The samples of each epoch."""
     with _workers():
-        loader = DataLoader(dataset, 2, num_workers=workers, collate_fn=loading.as_it_is, **options)
-        return [
-            [sample for batch in itertools.islice(loader, _MOST_SAMPLES) for sample in batch]
-            for _ in range(epochs)
-        ]
+        loader = _loader(dataset, workers, **options)
+        return [_samples(loader) for _ in range(epochs)]
+
+
+def _loader(dataset: Any, workers: int, **options: Any) -> DataLoader[Any]:
+    return DataLoader(dataset, 2, num_workers=workers, collate_fn=loading.as_it_is, **options)
+
+
+def _samples(epoch: Iterable[list[Any]]) -> list[Any]:
+    return [sample for batch in itertools.islice(epoch, _MOST_SAMPLES) for sample in batch]
 
 
 @contextmanager

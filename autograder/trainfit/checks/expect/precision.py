@@ -1,10 +1,12 @@
 """Expectations on mixed precision."""
 
 import math
+from typing import Any
 
 import torch
 
 from trainfit import devices
+from trainfit.checks.device_use import device_use
 from trainfit.checks.diagnosis import blame
 from trainfit.checks.expect.state import same_gradients, same_parameters
 from trainfit.checks.expect.values import same_result, that
@@ -24,9 +26,12 @@ def computes_in(run: Run, dtype: torch.dtype) -> None:
         measured = f"The linear layers ran in {found}, and should run in {_name(dtype)}."
         _require_right_device(run, measured)
         if torch.float32 in outputs:
-            advice = "The forward pass must be inside an autocast block."
+            advice = "The forward pass must be inside an autocast block, enabled on a CPU too."
             raise NotYet(measured, advice, mistake="no-autocast")
-        advice = "Name the dtype. The default differs between devices, so you cannot rely on it."
+        advice = (
+            f"Name the dtype: {dtype}. The default differs between devices, "
+            "so you cannot rely on it."
+        )
         raise NotYet(measured, advice, mistake="wrong-dtype")
     for name, weight in run.after.parameters.items():
         that(
@@ -34,6 +39,17 @@ def computes_in(run: Run, dtype: torch.dtype) -> None:
             f"{name} is now {_name(weight.dtype)}, and must stay float32.\n"
             "In 16 bits, a small update rounds away. Cast what is computed, not what is stored.",
             "weights-cast",
+        )
+
+
+def any_device(answer: Any, run: Run) -> None:
+    """Autocast follows the tensors, and does not name the device that happens to be here."""
+    here = devices.device().type
+    if run.notes["formats"].autocast_devices == {here} and device_use(answer).hard_codes(here):
+        raise NotYet(
+            f'Your autocast is always for "{here}", and must work on any device.',
+            _other_device(here, "cuda" if here == "cpu" else "cpu"),
+            mistake="autocast-on-other-device",
         )
 
 
@@ -137,12 +153,14 @@ def same_attention(run: Run, oracle: Run) -> None:
 def _require_right_device(run: Run, measured: str) -> None:
     here = devices.device().type
     for other in sorted(run.notes["formats"].autocast_devices - {here}):
-        raise NotYet(
-            measured,
-            f'autocast("{other}") does nothing to tensors on "{here}", and raises no error. '
-            "Take the device type from a tensor, as in `x.device.type`.",
-            mistake="autocast-on-other-device",
-        )
+        raise NotYet(measured, _other_device(other, here), mistake="autocast-on-other-device")
+
+
+def _other_device(named: str, actual: str) -> str:
+    return (
+        f'autocast("{named}") does nothing to tensors on "{actual}", and raises no error. '
+        "Take the device type from a tensor, as in `x.device.type`."
+    )
 
 
 def _name(dtype: torch.dtype) -> str:

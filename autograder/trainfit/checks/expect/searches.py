@@ -28,8 +28,9 @@ def halved(search: Callable[..., Any], race: Race) -> None:
     budget = sum(race.plan)
     that(
         race.spent == sum(race.reached),
-        f"You spent {race.spent} epochs, and the budget is {budget}. Survivors started again from "
-        "nothing. Hand each its checkpoint, and ask only for the epochs that it lacks.",
+        f"Of the {race.spent} epochs that you spent, {race.spent - sum(race.reached)} were "
+        "repeats. Survivors started again from nothing, or from an old checkpoint. Hand each its "
+        "latest, and ask only for the epochs that it lacks.",
         "not-resumed",
     )
     nan_kept = race.place(winner) in race.diverging or any(
@@ -40,7 +41,10 @@ def halved(search: Callable[..., Any], race: Race) -> None:
         if len(set(race.reached)) == 1 < len(set(race.plan)):
             cause = "Every config got the same training. Drop the worst at each rung."
         elif set(race.reached) - {race.first_rung * race.eta**n for n in range(20)}:
-            cause = "A rung is a total, and `train` takes the number of further epochs."
+            cause = (
+                "A rung is a total, eta times the one before, and `train` takes the number of "
+                "further epochs."
+            )
         elif race.diverging:
             cause += " A config that gave NaN still counts in that len."
         raise NotYet(
@@ -106,12 +110,12 @@ def survived(search: Callable[..., Any], field: Minefield, micro_batch: int) -> 
             "wrong-status",
         )
     winner = field.configs()[min(losses, key=losses.__getitem__)] if losses else None
-    that(
-        best == winner,
-        f"You chose {best}, and should choose {winner}. Only a config that finished can win, and "
-        "min() never lets go of a NaN that comes first.",
-        "wrong-winner",
+    advice = (
+        "Only a config that finished can win, and min() never lets go of a NaN that comes first."
     )
+    if winner and (best is None or field.place(best) in losses):
+        advice = "It has the lowest loss of those that finished."
+    that(best == winner, f"You chose {best}, and should choose {winner}. {advice}", "wrong-winner")
 
 
 def bug_gets_out(search: Callable[..., Any], error: Exception) -> None:

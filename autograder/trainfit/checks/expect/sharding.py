@@ -1,5 +1,6 @@
 """Expectations for the sheet on pipelines and sharding."""
 
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -51,9 +52,9 @@ def balanced_stages(answer: Answer, model: nn.Sequential, stages: int) -> None:
     that(
         max(sizes) == best,
         f"Your stages hold {', '.join(map(format_bytes, sizes))} of parameters, but the largest "
-        f"need be only {format_bytes(best)}. Balance bytes, not layers or elements, and compare "
-        "whole splits by their largest stage alone. The most even split is not always the best, "
-        "and a cut that looks best now can force a bad one later.",
+        f"need be only {format_bytes(best)}. Balance bytes, not layers or elements, of every "
+        "parameter and of no buffer. Compare whole splits by their largest stage alone: the most "
+        "even split is not always the best, and a good cut now can force a bad one later.",
         "unbalanced-stages",
     )
 
@@ -63,13 +64,14 @@ def _weight(layers: Sequence[nn.Module] | nn.Sequential) -> int:
 
 
 def pipelined(answer: Answer, job: Pipeline, ratio: float) -> None:
-    if_hung = "Does every stage call step? A schedule that has no loss_fn runs no backward."
-    runs = distributed.on_ranks(job.run, answer, size=job.size, if_hung=if_hung)
+    advice = "Does every stage call step? A schedule that has no loss_fn runs no backward."
+    runs = distributed.on_ranks(job.run, answer, size=job.size, if_hung=advice)
     before, after = _joined([x.before for x in runs]), _joined([x.after for x in runs])
+    that(after.gradients, f"Every .grad is still None. {advice}", "no-gradient")
     same_gradients(replace(runs[0], before=before, after=after), job.oracle())
     advice = (
-        "Too many micro-batches are in flight. Does your schedule run every forward before its "
-        "first backward, or does it not split the batch at all?"
+        "Too many rows are in flight. Does your schedule run every forward before its first "
+        "backward, or cut the batch into fewer than `micro_batches` pieces?"
     )
     baseline = job.unsplit()
     for run in runs:
@@ -99,20 +101,32 @@ def state_sharded(answer: Answer, job: ShardedState, slack: float) -> None:
         "those that other ranks own too, and they would pile up for ever.",
         "never-cleared",
     )
-    same_parameters(runs[0], oracle, advice="Each parameter needs one AdamW update, at this `lr`.")
+    advice = (
+        "Each element needs one update, with this `lr` and AdamW's other defaults. Does every rank "
+        "then take the owner's new value, and not another rank's or a mean?"
+    )
+    same_parameters(runs[0], oracle, advice=advice)
     held = [_beside_weights(run) for run in runs]
     plain = _beside_weights(oracle)
     budget = int(slack * plain / job.size)
     note_margin(Margin("memory", max(held), budget))
     if max(held) > budget:
-        unsharded = min(held) > 0.9 * plain
+        mistake = "uneven-shards"
+        advice = "The shares are uneven. Deal out elements, not tensors: weights dwarf biases."
+        if all(math.isclose(size, plain, rel_tol=0.1) for size in held):
+            mistake = "state-not-sharded"
+            advice = "Nothing is sharded: every rank keeps moments for every parameter."
+        elif min(held) > budget:
+            mistake = "buffers-kept"
+            advice = (
+                "Every rank holds more than its moments. Does a flat copy of the weights or the "
+                "gradients outlive the step? A slice keeps all of its storage."
+            )
         raise NotYet(
             f"Between steps the ranks hold {', '.join(map(format_bytes, held))} of state. "
             f"Plain AdamW holds {format_bytes(plain)}, and the budget is {format_bytes(budget)}.",
-            "Nothing is sharded: every rank keeps moments for every parameter."
-            if unsharded
-            else "The shares are uneven. Deal out elements, not tensors: weights dwarf biases.",
-            mistake="state-not-sharded" if unsharded else "uneven-shards",
+            advice,
+            mistake=mistake,
         )
 
 
@@ -121,7 +135,11 @@ def _beside_weights(run: Run) -> int:
 
 
 def trains_sharded(answer: Answer, job: FullyShard, ratio: float) -> None:
-    runs, oracle = distributed.on_ranks(job.run, answer, size=job.size), job.oracle()
+    try:
+        runs, oracle = distributed.on_ranks(job.run, answer, size=job.size), job.oracle()
+    except NotYet as failure:  # FSDP's own errors seldom say what was wrong
+        rule = "Each unit is a module with a forward, and is made before any unit that holds it."
+        raise NotYet(str(failure), rule, mistake=failure.mistake) from None
     distributed.ranks_agree(
         runs,
         "parameters",
@@ -150,7 +168,17 @@ def _about_units(run: Run) -> str:
 
 def resumes(answer: Answer, job: Resume) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for sitting, size in enumerate((job.size, job.resumed_size)):
-            runs = distributed.on_ranks(job.run, answer, folder, sitting, size=size)
-    advice = "Clip by the global norm, and bring back all of the weights and the optimizer's state."
-    same_parameters(runs[0], job.oracle(), advice=advice)
+        first, second = (
+            distributed.on_ranks(job.run, answer, folder, sitting, size=size)[0]
+            for sitting, size in enumerate((job.size, job.resumed_size))
+        )
+    advice = (
+        "That is before any resume. Clip between backward and the step, by the global norm: the "
+        "root of the sum of every rank's squares."
+    )
+    same_parameters(first, job.first_sitting().oracle(), advice=advice)
+    advice = (
+        "The first call was right. The second needs all of the weights back, and all of the "
+        "optimizer's state: both moments, and the count of steps."
+    )
+    same_parameters(second, job.oracle(), advice=advice)

@@ -80,6 +80,10 @@ def _same(
     if not close(got, wanted, tolerance):
         measured = difference(what, got, wanted, oracle.label, tolerance)
 
+        counts = run.recording.counts
+        if what == "update" and counts.backwards and not counts.steps and not flat(got, got).any():
+            raise NotYet(measured, "The optimizer never stepped.", mistake="never-stepped")
+
         def matches(other: Run) -> bool:
             same_weights = close(_movement(run), _movement(other), tolerance)
             return same_weights and close(got, read(other), tolerance)

@@ -49,6 +49,12 @@ def can_train_on(run: Run) -> None:
         "`with torch.no_grad():` switches it back on when the block ends.",
         "autograd-left-off",
     )
+    that(
+        not run.notes["frozen"],
+        "You turned requires_grad off and left it off, so the model can no longer be trained.\n"
+        "`with torch.no_grad():` records no graph, and changes no parameter.",
+        "left-frozen",
+    )
 
 
 def usable_head(run: Run) -> None:

@@ -16,6 +16,7 @@ from torch import nn
 
 from trainfit import devices
 from trainfit.checks.expect.values import that
+from trainfit.workloads.hashing import other_text_hashes
 from trainfit.workloads.tuning import CarelessFit, Finalists, contents
 
 Space = Mapping[str, tuple[float, float, str]]
@@ -33,7 +34,9 @@ def fair_samples(sample: Callable[..., Any], space: Space, seed: int = 0) -> Non
     for name, (low, high, scale) in space.items():
         values = np.array([float(config[name]) for config in drawn])
         slack = 1e-6 * np.abs([low, high])
-        advice = "Undo the logarithm in its own base." if scale == "log" else "Use both ends."
+        advice = (
+            "Undo the logarithm in its own base." if scale == "log" else "Its width is high - low."
+        )
         that(
             ((low - slack[0] <= values) & (values <= high + slack[1])).all(),
             f"Your {name} runs from {values.min():.3g} to {values.max():.3g}, and must stay "
@@ -43,7 +46,7 @@ def fair_samples(sample: Callable[..., Any], space: Space, seed: int = 0) -> Non
         that(
             len(set(values)) > 0.9 * _SAMPLES,
             f"{_SAMPLES:,} configs hold only {len(set(values))} different values of {name}. "
-            "Like a grid, that spends trials on repeats: draw afresh for every config.",
+            "Like a grid, that spends trials on repeats: draw afresh each time, and do not round.",
             "values-repeat",
         )
         axis = np.log if scale == "log" else np.asarray
@@ -71,6 +74,13 @@ def seeded_samples(sample: Callable[..., Any], space: Space, count: int, seed: i
         f"Two calls with seed {seed} gave different configs. Every draw must come from `seed`.",
         "not-repeatable",
     )
+    with other_text_hashes(sample):
+        that(
+            _samples(sample, space, count, seed) == first,
+            "Your seeds come from hash() of text, which differs in every Python process. "
+            "Tomorrow's run would get other configs.",
+            "salted-hash",
+        )
     others = _samples(sample, space, count, seed + 1)
     that(
         not any(config in first for config in others),
@@ -114,6 +124,10 @@ def _require_even(name: str, positions: np.ndarray, scale: str, plain: np.ndarra
 def pure_trial(run_trial: Callable[..., Any], seeds: tuple[int, int]) -> None:
     """`run_trial(pretrained, config, seed, fit)` lets nothing in and nothing out."""
     pretrained, config = _trial_inputs()
+    advice = (
+        "`fit` needs a model that shares no weight and no buffer with it: copy.copy and "
+        "state_dict() both share, and parameters() leaves out the buffers."
+    )
     weights, wanted, fit = contents(pretrained), copy.deepcopy(config), CarelessFit()
     for calls, seed in enumerate((*seeds, seeds[0]), start=1):
         _stir()
@@ -131,7 +145,7 @@ def pure_trial(run_trial: Callable[..., Any], seeds: tuple[int, int]) -> None:
             "It was given something else.",
             "wrong-start",
         )
-        _require_untouched(pretrained, weights, config, wanted)
+        _require_untouched(pretrained, weights, config, wanted, advice)
         for name, value in fit.draws[-1].items():
             that(
                 calls != 2 or value != fit.draws[0][name],
@@ -160,8 +174,9 @@ def failed_trial_leaves_no_trace(run_trial: Callable[..., Any]) -> None:
     except FloatingPointError:
         raised = True
     that(raised, "`fit` raised an error, and your trial hid it. Let it out.", "error-swallowed")
-    _require_untouched(pretrained, weights, config, wanted)
-    _require_states(before, "A trial that raised", "Put it back in a `finally` block.")
+    advice = "Put it back in a `finally` block."
+    _require_untouched(pretrained, weights, config, wanted, f"`fit` raised an error. {advice}")
+    _require_states(before, "A trial that raised", advice)
 
 
 def _trial_inputs() -> tuple[nn.Module, dict[str, Any]]:
@@ -169,11 +184,12 @@ def _trial_inputs() -> tuple[nn.Module, dict[str, Any]]:
     return model, {"lr": 0.1, "milestones": [3, 6, 9]}
 
 
-def _require_untouched(model: nn.Module, weights: torch.Tensor, config: Any, wanted: Any) -> None:
+def _require_untouched(
+    model: nn.Module, weights: torch.Tensor, config: Any, wanted: Any, advice: str
+) -> None:
     that(
         torch.equal(contents(model), weights),
-        "`pretrained` changed, so the next trial would start from this one's weights. `fit` needs "
-        "a model that shares no tensor with it: copy.copy and state_dict() both share.",
+        f"`pretrained` changed, so the next trial would start from this one's state. {advice}",
         "model-shared",
     )
     that(
@@ -243,8 +259,10 @@ def honest_report(report: Callable[..., Any], job: Finalists) -> None:
     if job.place(winner) == job.lucky:
         cause = (
             "Yours looks good on most seeds and fails badly on one. A single seed, the best seed "
-            f"and the median all miss that. You validated on {len(used)} of {len(job.seeds)} seeds."
+            f"and the median all miss that. {cause}"
         )
+    if len(used) < len(job.seeds):
+        cause += f" You validated on {len(used)} of {len(job.seeds)} seeds."
     best = job.configs()[job.best]
     that(winner == best, f"You chose {winner}, and {best} is best.\n{cause}", "wrong-winner")
     repeats = max([*job.validated.values(), *job.tested.values()], default=0)
@@ -263,9 +281,13 @@ def honest_report(report: Callable[..., Any], job: Finalists) -> None:
         f"You report a mean of {mean:.4f}, and it is {fmean(losses):.4f}.\n{cause}",
         "wrong-mean",
     )
-    cause = "Take it over the winner's test losses."
-    if math.isclose(spread, pstdev(losses), rel_tol=1e-3):
-        cause = "You divided by n. A sample's standard deviation divides by n - 1."
+    slips = {
+        pstdev(losses): "You divided by n. A sample's standard deviation divides by n - 1.",
+        stdev(losses) ** 2: "That is the variance. Take its square root.",
+        stdev(losses) / len(losses) ** 0.5: "That is the standard error of the mean.",
+    }
+    causes = [text for value, text in slips.items() if math.isclose(spread, value, rel_tol=1e-3)]
+    cause = causes[0] if causes else "Take it over the winner's test losses."
     that(
         math.isclose(spread, stdev(losses), rel_tol=1e-3),
         f"You report a standard deviation of {spread:.4f}, and it is {stdev(losses):.4f}.\n{cause}",
