@@ -16,6 +16,7 @@ from trainfit.loop.identity import IdentityMap
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EARLY_LOOKS = 8
+_READ_IN_ORDER = 1024
 
 
 def is_plain(tensor: object) -> bool:
@@ -33,11 +34,17 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
-    """The sum of the bit patterns, which shows a change that a floating-point sum rounds away."""
+    """Of the bit patterns, since a floating-point sum rounds changes away. Zero for all zeros."""
     integers = _INTEGERS.get(tensor.element_size())
     if integers is None or not is_readable(tensor) or tensor.is_conj() or tensor.is_neg():
         return None
-    return int(tensor.view(integers).sum(dtype=integers))
+    bits = tensor.view(integers)
+    total = int(bits.sum(dtype=integers))
+    # A sum alone is blind to order, and to equal and opposite changes, as in a two-class head.
+    while bits.dim() > 1 and bits.numel() > _READ_IN_ORDER and not bits.is_contiguous():
+        bits = bits[0]  # flattening all of it would make a large copy
+    first = bits.flatten()[:_READ_IN_ORDER].tolist()
+    return hash((total, *first)) if total or any(first) else 0
 
 
 class Change(NamedTuple):

@@ -187,3 +187,14 @@ def forward_called_by_name_in_the_right_modes():
             update(optimizer, F.cross_entropy(model.train().forward(x), y))
         with torch.no_grad():
             model.eval().forward(X).sum()
+
+
+@script
+def rollouts_on_one_hot_states():
+    policy, optimizer = setup(nn.Dropout())
+    for _ in range(3):
+        states = F.one_hot(torch.randint(4, (8,)), 4).float()
+        with torch.no_grad():
+            actions = policy(states).argmax(1)  # ?validation-in-train-mode
+        for _ in range(3):
+            update(optimizer, F.cross_entropy(policy(states), actions))

@@ -148,3 +148,11 @@ def rate_of_zero():
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
         optimizer.step()  # !parameters-never-change
+
+
+@script
+def equal_and_opposite_updates():
+    bias = torch.tensor([1.5, 1.5], requires_grad=True)
+    optimizer = SGD([bias], lr=2**-10)
+    for _ in range(30):
+        update(optimizer, bias[0] - bias[1])
