@@ -462,6 +462,15 @@ def update_average(average, model, decay):
         average[name] = (decay * old + (1 - decay) * p.float()).cpu()
 
 
+# %% right="update_average"
+@torch.no_grad()
+def update_average(average, model, decay):
+    for name, p in model.named_parameters():
+        old = average.get(name, p.float())
+        old = old.cuda() if p.is_cuda else old.to(p.device)
+        average[name] = old.lerp(p.float(), 1 - decay).cpu()
+
+
 # %% wrong="update_average" fails="check" says="carries a graph"
 def update_average(average, model, decay):
     for name, p in model.named_parameters():

@@ -13,7 +13,7 @@ import pytest
 
 from trainfit import content
 from trainfit.notebooks import colab, lessons
-from trainfit.notebooks.reading import read_notebook
+from trainfit.notebooks.reading import parse_notebook
 from trainfit.notebooks.repair import repair
 from trainfit.notebooks.repository import Repository
 
@@ -127,8 +127,8 @@ def test_downloaded_again_it_needs_no_repair(built, cli, tmp_path, keeps_metadat
         del cell["id"]
         cell["metadata"] = cell["metadata"] if keeps_metadata else {}
     path.write_text(json.dumps(notebook), encoding="utf-8")
-    release = read_notebook(built / SHEET)
-    repaired = repair(read_notebook(path), release)
+    release = parse_notebook((built / SHEET).read_bytes())
+    repaired = repair(parse_notebook(path.read_bytes()), release)
     assert (repaired.notes, repaired.notebook.cells) == ((), release.cells)
 
     assert "that was there is now" in cli("colab", tmp_path / "out").output

@@ -49,4 +49,4 @@ def test_files_that_cannot_be_read(tmp_path, monkeypatch):
     (tmp_path / "large").write_bytes(b" " * 11)
     for name, says in (("large", "larger than"), ("absent", "Cannot read"), (".", "folder")):
         with pytest.raises(TrainfitError, match=says):
-            reading.read_notebook(tmp_path / name)
+            reading.read_bytes(tmp_path / name)

@@ -24,10 +24,6 @@ _OTHER_FORMATS = {
 }
 
 
-def read_notebook(path: Path) -> NotebookNode:
-    return parse_notebook(read_bytes(path), str(path))
-
-
 def read_bytes(path: Path) -> bytes:
     """The file's bytes. One past the size limit is refused without being loaded."""
     if path.is_dir():

@@ -10,7 +10,7 @@ from trainfit import devices
 from trainfit.memory import internals
 from trainfit.memory.placement import mark_as_host, on_host
 from trainfit.patching import wrapped
-from trainfit.workloads.runs import Run, observe
+from trainfit.workloads.runs import Run, host_is_device, observe
 from trainfit.workloads.seeds import seeded
 
 _FEATURES, _HIDDEN = 3, 5
@@ -33,6 +33,7 @@ class Sequences:
         chunks = (tensor.clone().chunk(self.replicas, 1) for tensor in (self._x, lengths))
         shares = list(zip(*chunks, strict=True))
         with (
+            host_is_device(False),  # packing needs its lengths on the host
             wrapped(torch._VF, "_pack_padded_sequence", _with_host_lengths),
             wrapped(torch._VF, "_pad_packed_sequence", _giving_host_lengths),
         ):

@@ -90,17 +90,17 @@ def meter_alone() -> AbstractContextManager[None]:
 
     With no GPU, tensors on the host then count as the device's.
     """
-    return _switched_on(_meter_alone)
+    return _switched(_meter_alone, True)
 
 
-def host_is_device() -> AbstractContextManager[None]:
+def host_is_device(as_one: bool = True) -> AbstractContextManager[None]:
     """With no GPU, let `observe` treat the host and the device as one, as a real CPU does."""
-    return _switched_on(_host_is_device)
+    return _switched(_host_is_device, as_one)
 
 
 @contextmanager
-def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
-    token = switch.set(True)
+def _switched(switch: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = switch.set(value)
     try:
         yield
     finally:

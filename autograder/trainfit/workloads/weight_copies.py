@@ -10,7 +10,7 @@ from torch import nn
 from trainfit.workloads import models
 from trainfit.workloads.jobs import Job, mean_loss
 from trainfit.workloads.oracles import Procedure
-from trainfit.workloads.runs import Run, observe, to_host
+from trainfit.workloads.runs import Run, host_is_device, observe, to_host
 from trainfit.workloads.seeds import seeded
 
 
@@ -64,7 +64,8 @@ class Average(Procedure):
                 answer(average, model, self.decay)
             return average
 
-        return observe(train, model)
+        with host_is_device(False):  # the host is what this job is about
+            return observe(train, model)
 
     def _model(self) -> nn.Module:
         model = self.job.model().to(self.dtype)
