@@ -382,6 +382,19 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
     return loss.item()
 
 
+# %% wrong="amp_step" fails="hidden" says="never falls"
+def amp_step(model, optimizer, scaler, x, y, max_norm):
+    optimizer.zero_grad()
+    with torch.autocast(x.device.type, dtype=torch.float16):
+        loss = F.cross_entropy(model(x), y)
+    scaler.scale(loss).backward()
+    if not nn.utils.clip_grad_norm_(model.parameters(), max_norm * scaler.get_scale()).isfinite():
+        return loss.item()
+    scaler.step(optimizer)
+    scaler.update()
+    return loss.item()
+
+
 # %% [markdown]
 # ## 3. Repair a NaN
 #

@@ -21,7 +21,7 @@ from trainfit import check, expect, workloads
 # device. Return the output of running them in order.
 #
 # - After backward, every gradient equals the plain run's. That includes the gradient of `x`, if it requires one.
-#   It may not, and the blocks may hold dropout.
+#   It might not, and the blocks may hold dropout.
 # - Forward and backward together peak at no more than 0.7 times the plain run, and do at most 1.6 times its FLOPs.
 #   Memory on the host counts too.
 #
@@ -330,7 +330,7 @@ def choose_blocks(saves, costs, needed):
 #
 # - Afterwards, every buffer is as the plain run leaves it: `running_mean`, `running_var` and `num_batches_tracked`.
 # - A block may hold BatchNorm of any kind, at any depth, with any `momentum` (`None` too) and in either mode.
-#   Leave the modes as you found them. `x` may not require grad.
+#   Leave the modes as you found them. `x` might not require grad.
 # - The gradients are the plain run's, in at most 0.6 times its memory and 1.6 times its FLOPs.
 #
 # <details><summary>Hint 1</summary>
@@ -443,6 +443,23 @@ def checkpoint_with_norm(block, x):
     return checkpoint(forward, x, use_reentrant=False)
 
 
+# %% wrong="checkpoint_with_norm" fails="hidden" says="Most layers are right"
+def checkpoint_with_norm(block, x):
+    @contextmanager
+    def buffers_kept():
+        kinds = torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
+        norms = [layer for layer in block.modules() if isinstance(layer, kinds)]
+        kept = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+        try:
+            yield
+        finally:
+            for buffer, value in kept:
+                buffer.data.copy_(value)
+
+    contexts = nullcontext(), buffers_kept()
+    return checkpoint(block, x, use_reentrant=False, context_fn=lambda: contexts)
+
+
 # %% [markdown]
 # ## 5. Write checkpoint yourself
 #
@@ -450,7 +467,7 @@ def checkpoint_with_norm(block, x):
 # Do not use `torch.utils.checkpoint`. The check calls it on each block of a stack in turn, and then runs backward.
 #
 # - Every gradient equals the plain run's, in at most 0.6 times its memory and 1.6 times its FLOPs.
-# - `x` may not require grad, and some of a block's parameters may be frozen.
+# - `x` might not require grad, and some of a block's parameters, though not all, may be frozen.
 # - A block may hold dropout, which draws from the generator of the device that `x` is on. After backward, that
 #   generator is where the plain run leaves it.
 #

@@ -596,8 +596,9 @@ with check(search_safely):
     ]:
         field = workloads.tuning.Minefield(trials, seed=micro_batch)
         expect.searches.survived(search_safely, field, micro_batch)
-    for bug in (KeyError("momentum"), RuntimeError("CUDA error: device-side assert triggered")):
-        expect.searches.bug_gets_out(search_safely, bug)
+    expect.searches.bug_gets_out(search_safely, KeyError("momentum"))
+    for bug in ("device-side assert triggered", "an illegal memory access was encountered"):
+        expect.searches.bug_gets_out(search_safely, RuntimeError(f"CUDA error: {bug}"))
 
 
 # %% right="search_safely"
@@ -707,6 +708,26 @@ def search_safely(configs, trial, micro_batch):
             if loss < lowest:
                 best = config
     return best, statuses
+
+
+# %% wrong="search_safely" fails="hidden" says="nothing wider"
+def search_safely(configs, trial, micro_batch):
+    def attempt(config):
+        for halvings in range(micro_batch.bit_length()):
+            try:
+                return trial(config, micro_batch >> halvings)
+            except RuntimeError as error:
+                if "memory" not in str(error):
+                    raise
+        return None
+
+    losses = [attempt(config) for config in configs]
+    statuses = [
+        "out of memory" if loss is None else "finished" if math.isfinite(loss) else "diverged"
+        for loss in losses
+    ]
+    finished = [n for n, status in enumerate(statuses) if status == "finished"]
+    return configs[min(finished, key=losses.__getitem__)] if finished else None, statuses
 
 
 # %% [markdown]

@@ -144,12 +144,14 @@ def normalised(depth: int, mixed: bool = False, seed: int = 0) -> Stack:
         if not mixed:
             middles = [(nn.BatchNorm1d(6 * WIDTH), nn.GELU()) for _ in range(depth)]
             return _stack([_feed_forward(6, *middle) for middle in middles], (512, WIDTH), True)
-        norms = [nn.BatchNorm2d(12, momentum=(0.1, None, 0.5)[n % 3]) for n in range(depth)]
+        kinds = [nn.BatchNorm2d] * (depth - 2) + [nn.SyncBatchNorm, nn.BatchNorm2d]
+        norms = [kind(12, momentum=(0.1, None, 0.5)[n % 3]) for n, kind in enumerate(kinds)]
         norms[-1].eval()
         blocks: list[nn.Module] = [
             Residual(nn.Conv2d(2, 12, 1), nn.Sequential(norm, nn.GELU()), nn.Conv2d(12, 2, 1))
             for norm in norms
         ]
+        blocks[0].training = False  # a block's mode says nothing of its layers'
         return _stack(blocks, (32, 2, 8, 8), False)
 
 

@@ -110,11 +110,13 @@ def statistics_once(run: Run, job: Stack) -> None:
     """Every buffer, the count of batches included, is as the plain run leaves it."""
     got, wanted = run.after.buffers, job.plain().after.buffers
     counts = [name for name in wanted if name.endswith("num_batches_tracked")]
+    twice = "If you undo it, remember that it can end early, by an exception."
+    if 2 * sum(int(got.get(name, 0)) == wanted[name] for name in counts) > len(counts):
+        twice = "Most layers are right. Do you pick them by class, or by their block's mode?"
     for name in counts:
         found = int(got.get(name, 0))
         cause = (
-            "The recomputation was counted as a second batch. If you undo it, remember that "
-            "it can end early, by an exception."
+            f"The recomputation was counted as a second batch. {twice}"
             if found > wanted[name]
             else "The first run is real training, and should update them."
         )
@@ -190,7 +192,8 @@ def cheapest_choice(
         return sum(values[index] for index in chosen)
 
     indices = range(len(saves))
-    subsets = (chosen for size in range(len(saves) + 1) for chosen in combinations(indices, size))
+    subsets = [chosen for size in range(len(saves) + 1) for chosen in combinations(indices, size)]
+    exactly = min((total(costs, s) for s in subsets if total(saves, s) == needed), default=None)
     best = min((total(costs, s) for s in subsets if total(saves, s) >= needed), default=None)
     case = f"To save {format_bytes(needed)},"
     try:
@@ -219,9 +222,12 @@ def cheapest_choice(
         f"{chose}, which save only {format_bytes(total(saves, chosen))}.",
         "saves-too-little",
     )
+    advice = "Both lists matter, and a block that is good value may save far more than you need."
+    if total(saves, chosen) > needed and best == exactly:
+        advice += " Saving exactly `needed` is enough."
     that(
         total(costs, chosen) == best,
         f"{chose}, which cost {total(costs, chosen):,} FLOPs. It can be done for {best:,}.\n"
-        "Both lists matter, and a block that is good value may save far more than you need.",
+        + advice,
         "choice-not-cheapest",
     )

@@ -69,6 +69,14 @@ def same_training(run: Run, oracle: Run) -> None:
         "Updates smaller than that rounding are lost. Keep the weights in float32 throughout.",
         "weights-cast",
     )
+    scales, wanted = (x.notes.get("scales", []) for x in (run, oracle))
+    if len(set(scales)) > 1 and scales == sorted(scales) and wanted != sorted(wanted):
+        raise NotYet(
+            f"The scale went {_powers(scales)}, and should go {_powers(wanted)}.",
+            "It never falls, so after one overflow every step overflows. "
+            "A skipped step must update the scale too.",
+            mistake="scale-never-falls",
+        )
     coarse = torch.bfloat16 in run.notes["formats"].outputs
     advice = "Are the weights ever cast to 16 bits and back? That rounds small updates away."
     tolerance = _BFLOAT16_TOLERANCE if coarse else _FLOAT16_TOLERANCE

@@ -11,6 +11,7 @@ from trainfit.checks.failures import NotYet
 from trainfit.workloads.resuming import Attempt, Moment, Training
 
 _SAVE_STEPS = 4  # enough to open, write and rename one file, and to start on another
+_ANOTHER = "another"
 _IN_SAVE = "in the save "
 _RESTORE_LATE = "Save its state, and restore it after skipping batches, for they draw from it too."
 # Each part of a moment, with what differed and the advice. Causes come before their effects.
@@ -63,7 +64,7 @@ def _retraces(
     wanted = [*plain.moments, plain.end]
     done, story, torn = 0, "In a first run", False
     files: dict[Path, bytes] = {}
-    for kill_after in [*kills, None]:
+    for earlier, kill_after in enumerate([*kills, None]):
         try:
             attempt = job.attempt(answer, files, kill_after, 0 if kill_after is None else step)
         except Exception as error:
@@ -83,7 +84,8 @@ def _retraces(
             _require_finished(attempt, done, len(plain.moments), story)
             return
         files, torn = attempt.files, attempt.killed_in_save
-        story = f"After a kill {_IN_SAVE * torn}with {done} updates made"
+        which = _ANOTHER if earlier else "a"
+        story = f"After {which} kill {_IN_SAVE * torn}with {done} updates made"
 
 
 def _start(first: Moment, wanted: list[Moment], done: int, save_every: int, story: str) -> int:
@@ -112,6 +114,8 @@ def _compare(got: list[Moment], wanted: list[Moment], start: int, story: str) ->
             if part in mine and part in theirs and not _same(mine[part], theirs[part]):
                 if story.startswith("In a first"):
                     advice = "Take the loader's batches as they come, and reseed nothing."
+                elif _ANOTHER in story and part == "rows":
+                    advice += " A resumed run must count those in the place that it saves."
                 measured = f"{story}, update {number} is not the plain run's: {differs}."
                 raise NotYet(measured, advice, mistake=f"{part}-not-restored")
 
