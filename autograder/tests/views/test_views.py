@@ -3,8 +3,22 @@ import contextlib
 import matplotlib
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 from trainfit import measure, views
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    """The figures behind the pictures that a test draws."""
+    saved, save = [], Figure.savefig
+
+    def keep(figure, *args, **kwargs):
+        saved.append(figure)
+        save(figure, *args, **kwargs)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    return saved
 
 
 def test_a_timeline_describes_itself():
@@ -22,6 +36,39 @@ def test_a_run_that_allocated_nothing_can_be_drawn(elements):
         torch.zeros(elements)
     assert "peak 0 bytes" in views.timeline(meter).alt
     assert "peak 0 bytes" in views.roles({"empty": meter}, "Nothing").alt
+
+
+def test_a_timeline_starts_when_the_model_is_built(figures):
+    with measure(device="cpu") as meter:
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(20)))
+        model(torch.ones(8))
+    views.timeline(meter)
+    assert figures[0].axes[0].lines[0].get_ydata()[0] == 20 * 512 / 1024
+
+
+def test_a_run_that_died_building_its_model_is_drawn_whole(figures):
+    with measure("2KiB", device="cpu") as meter, contextlib.suppress(torch.OutOfMemoryError):
+        torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(20)))
+    views.timeline(meter)
+    assert figures[0].axes[0].lines[0].get_ydata()[0] <= 512 / 1024
+
+
+def test_a_long_title_and_a_long_legend_stay_inside_the_figure(figures):
+    series = {f"a series with rather a long name, number {n}": [n, 1] for n in range(5)}
+    views.lines(series, title="A finding that takes many words. " * 4, xlabel="x", ylabel="y")
+    (figure,) = figures
+    assert len(figure.legends) == 1
+    for part in (*figure.texts, *figure.legends):
+        extent = part.get_window_extent()
+        assert 0 < extent.x0 < extent.x1 < figure.bbox.width
+
+
+def test_a_limit_crosses_no_label(figures):
+    views.bars({"just under": 7.5}, title="It fits", xlabel="MiB", level=("the card", 7.8))
+    (axes,) = figures[0].axes
+    (label,) = axes.child_axes[0].get_yticklabels()
+    assert label.get_text() == "7.5"
+    assert label.get_window_extent().x0 > axes.lines[0].get_window_extent().x1
 
 
 def test_figures_ignore_the_notebooks_settings_and_leave_them_alone():

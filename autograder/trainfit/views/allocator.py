@@ -8,7 +8,18 @@ from matplotlib.patches import Patch
 
 from trainfit.memory.allocator import Allocator, State
 from trainfit.units import format_bytes, unit_for
-from trainfit.views.style import ALARM, BACKING, COLOURS, INK, Picture, new_figure, picture, styled
+from trainfit.views.style import (
+    ALARM,
+    BACKING,
+    COLOURS,
+    INK,
+    Picture,
+    headline,
+    legend,
+    new_figure,
+    picture,
+    styled,
+)
 
 _LOOKS: dict[str, dict[str, Any]] = {
     "tensor": {"facecolor": COLOURS[0], "edgecolor": "white", "linewidth": 0.6},
@@ -23,7 +34,7 @@ _THICKNESS = 0.64
 @styled
 def blocks(cards: Mapping[str, Allocator], title: str) -> Picture:
     """One row for each allocator, with its segments laid end to end."""
-    figure, axes = new_figure(height=1.45 + 0.46 * len(cards))
+    figure, axes = new_figure(height=1.65 + 0.46 * len(cards))
     reach = max(max(c.capacity or 0, c.reserved + (c.refused or 0), 1) for c in cards.values())
     unit_name, unit = unit_for(reach)
     for row, card in enumerate(cards.values()):
@@ -34,8 +45,8 @@ def blocks(cards: Mapping[str, Allocator], title: str) -> Picture:
     axes.spines["left"].set_visible(False)
     shown = {patch.get_gid() for patch in axes.patches}
     keys = [Patch(label=kind, **look) for kind, look in _LOOKS.items() if kind in shown]
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys))
-    figure.suptitle(title, x=0.01, ha="left")
+    legend(figure, keys)
+    headline(figure, title)
     described = (f"{label}: {_describe(card)}." for label, card in cards.items())
     return picture(figure, f"{title}. {' '.join(described)}")
 
@@ -43,7 +54,7 @@ def blocks(cards: Mapping[str, Allocator], title: str) -> Picture:
 def _draw_card(axes: Axes, row: int, card: Allocator, unit: int, reach: int) -> None:
     def box(kind: str, start: int, size: int, label: str = "", **text: Any) -> None:
         axes.barh(row, size / unit, _THICKNESS, start / unit, gid=kind, **_LOOKS[kind])
-        if label and size / reach > 0.012 * len(label) + 0.008:
+        if label and size / reach > 0.013 * len(label) + 0.008:
             axes.text((start + size / 2) / unit, row, label, ha="center", va="center", **text)
 
     if card.capacity:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from matplotlib.ticker import MaxNLocator, NullFormatter, ScalarFormatter
 
 from trainfit.views.style import (
-    ALARM,
-    BACKING,
+    LIMIT,
     MARKERS,
     Picture,
     fill_style,
+    headline,
+    label_bars,
+    legend,
     line_style,
     new_figure,
     picture,
@@ -38,8 +40,9 @@ def lines(
         marker = MARKERS[index % len(MARKERS)] if len(values) <= _FEW_POINTS else ""
         axes.plot(xs, values, label=name, marker=marker, **line_style(index))
     if level is not None:
-        axes.axhline(level[1], color=ALARM, linewidth=1, label=level[0])
-    axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
+        axes.axhline(level[1], label=level[0], **LIMIT)
+    headline(figure, title)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     if logx:
         axes.set_xscale("log")
         if x is not None and len(x) <= _FEW_POINTS:
@@ -58,7 +61,7 @@ def lines(
         axes.set_ylim(0, 1.06 * axes.dataLim.y1 or 1)
     axes.grid(axis="y")
     if len(series) > 1 or level is not None:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        legend(figure)
     ends = (f"{name} goes from {v[0]:.3g} to {v[-1]:.3g}" for name, v in series.items() if len(v))
     return picture(figure, f"{title}. {ylabel} against {xlabel}: {'; '.join(ends)}.")
 
@@ -74,16 +77,16 @@ def bars(
     level: tuple[str, float] | None = None,
 ) -> Picture:
     """One labelled bar for each value. `level` draws a labelled limit."""
-    figure, axes = new_figure(height=1.1 + 0.36 * len(values))
+    figure, axes = new_figure(height=(1.3 if level is None else 1.65) + 0.36 * len(values))
     drawn = axes.barh(list(values), list(values.values()), height=0.62, log=log, **fill_style(0))
     labels = [number_format.format(value) for value in values.values()]
-    axes.bar_label(drawn, labels, padding=4, bbox=BACKING)
+    label_bars(axes, drawn, labels, limits=level is not None)
     if level is not None:
-        axes.axvline(level[1], color=ALARM, linewidth=1, linestyle="--", label=level[0])
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        axes.axvline(level[1], label=level[0], **LIMIT)
+        legend(figure)
     axes.invert_yaxis()
-    axes.margins(x=0.15)
+    axes.margins(x=0.15 if level is None else 0.04)
     axes.set_xlabel(xlabel)
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     listing = "; ".join(f"{name} {label}" for name, label in zip(values, labels, strict=True))
     return picture(figure, f"{title}. {xlabel}: {listing}.")

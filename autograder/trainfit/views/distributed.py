@@ -6,7 +6,17 @@ from typing import Any
 
 from matplotlib.patches import Patch, Rectangle
 
-from trainfit.views.style import ALARM, COLOURS, INK, Picture, new_figure, picture, styled
+from trainfit.views.style import (
+    ALARM,
+    COLOURS,
+    INK,
+    Picture,
+    headline,
+    legend,
+    new_figure,
+    picture,
+    styled,
+)
 
 Shares = Sequence[Sequence[int]]  # the rows of each rank
 Order = Sequence[Sequence[str]]  # for each stage, "F" or "B" for each pass, in order
@@ -18,7 +28,7 @@ _PASSES = {"F": ("forward", 1, COLOURS[5]), "B": ("backward", 2, COLOURS[3])}
 def shares(epochs: Mapping[str, Shares], title: str) -> Picture:
     """The rows that each rank gets in each epoch. Rows seen twice in an epoch are marked."""
     lines = [(name, rank, rows) for name, e in epochs.items() for rank, rows in enumerate(e)]
-    figure, axes = new_figure(height=1 + 0.27 * (len(lines) + len(epochs) / 2))
+    figure, axes = new_figure(height=1.4 + 0.27 * (len(lines) + len(epochs) / 2))
     top = max((row for _, _, rows in lines for row in rows), default=0) + 1
     ticks, y, any_repeat = [], -0.5, False
     for name, rank, rows in lines:
@@ -34,10 +44,10 @@ def shares(epochs: Mapping[str, Shares], title: str) -> Picture:
     widest = max(len(rows) for _, _, rows in lines)
     axes.set(xlim=(-0.1, max(widest, 1) + 0.1), ylim=(y + 0.7, 0.3), xticks=[])
     axes.set_xlabel("row numbers, in the order that they arrive")
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     if any_repeat:
         key = Patch(facecolor="white", edgecolor=ALARM, linewidth=2, label="seen twice")
-        figure.legend(handles=[key], loc="outside right center")
+        legend(figure, [key])
     listing = "; ".join(f"{name}, rank {rank}: {list(rows)}" for name, rank, rows in lines)
     return picture(figure, f"{title}. {listing}.")
 
@@ -75,7 +85,7 @@ def idle_share(order: Order) -> float:
 @styled
 def schedules(orders: Mapping[str, Order], title: str) -> Picture:
     """Each schedule's passes against time, as a share of that schedule's total work."""
-    height = 0.9 + sum(0.4 + 0.3 * len(order) for order in orders.values())
+    height = 0.9 + sum(0.5 + 0.3 * len(order) for order in orders.values())
     figure, grid = new_figure(height=height, nrows=len(orders), sharex=True, squeeze=False)
     described, longest = [], 0.0
     for axes, (name, order) in zip(grid[:, 0], orders.items(), strict=True):
@@ -88,9 +98,9 @@ def schedules(orders: Mapping[str, Order], title: str) -> Picture:
         longest = max(longest, _duration(order) * unit)
         axes.set_yticks(range(len(order)), [f"stage {stage}" for stage in range(len(order))])
         axes.set(ylim=(len(order) - 0.4, -0.6), xlim=(0, longest), xticks=[])
-        axes.set_title(described[-1], fontweight="normal")
+        axes.set_title(described[-1])
     grid[-1, 0].set_xlabel("time. F3 is micro-batch 3's forward, and B3 its backward")
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     return picture(figure, f"{title}. {'; '.join(described)}.")
 
 

@@ -34,7 +34,9 @@ def explore(draw: Callable[..., Picture], **choices: Sequence[Any]) -> widgets.V
     canvas.value = draw(**{name: c.value for name, c in controls.items()}).html()
     for control in controls.values():
         control.observe(redraw, "value")
-    panel = widgets.Box(list(controls.values()), layout={"flex_flow": "row wrap"})
+    panel = widgets.Box(
+        list(controls.values()), layout={"flex_flow": "row wrap", "margin": "0 0 0.5em 0"}
+    )
     return widgets.VBox([panel, canvas])
 
 
@@ -43,7 +45,7 @@ def _control(name: str, options: list[Any], default: Any) -> widgets.ValueWidget
         "value": default if default in options else options[0],
         "description": name.replace("_", " "),
         "style": {"description_width": "9em"},
-        "layout": {"width": "27em"},
+        "layout": {"width": "27em", "margin": "2px"},  # so that all kinds of control line up
     }
     if all(isinstance(option, bool) for option in options):
         return widgets.Checkbox(**shared)

@@ -3,9 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from matplotlib.patches import Patch
 
-from trainfit.views.style import ALARM, INK, Picture, fill_style, new_figure, picture, styled
+from trainfit.views.style import (
+    ALARM,
+    INK,
+    Picture,
+    fill_style,
+    headline,
+    new_figure,
+    picture,
+    styled,
+)
 
 Span = tuple[float, float]
 
@@ -17,6 +25,7 @@ def repeats(epochs: Sequence[torch.Tensor], title: str) -> Picture:
     figure, grid = new_figure(
         0.5 + 1.1 * len(epochs), nrows=len(epochs), ncols=columns, squeeze=False
     )
+    figure.set_layout_engine("constrained", w_pad=0.05)
     numbers: dict[bytes, int] = {}
     for row, images in enumerate(epochs):
         grid[row][0].set_ylabel(f"epoch {row + 1}")
@@ -29,7 +38,7 @@ def repeats(epochs: Sequence[torch.Tensor], title: str) -> Picture:
             axes.set(xticks=[], yticks=[])
             axes.spines[:].set_visible(False)
     title = f"{title}: {len(numbers)} different samples in {sum(map(len, epochs))}"
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     return picture(figure, f"{title}. One row of augmented images for each epoch.")
 
 
@@ -55,8 +64,9 @@ def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str, tick:
     """
     heights = [len(lanes) for lanes in runs.values()]
     figure, grid = new_figure(
-        1.5 + 0.4 * sum(heights), nrows=len(runs), sharex=True, squeeze=False, height_ratios=heights
+        1.7 + 0.4 * sum(heights), nrows=len(runs), sharex=True, squeeze=False, height_ratios=heights
     )
+    described = []
     for axes, (name, lanes) in zip(grid[:, 0], runs.items(), strict=True):
         start = min(begin for spans in lanes.values() for begin, _ in spans)
         for level, (lane, spans) in enumerate(lanes.items()):
@@ -66,9 +76,9 @@ def activity(runs: Mapping[str, Mapping[str, Sequence[Span]]], title: str, tick:
             axes.broken_barh(bars, (level - 0.35, 0.7), **fill_style(int(lane != "training")))
         axes.set_yticks(range(len(lanes)), list(lanes))
         axes.invert_yaxis()
-        axes.set_title(name, fontweight="normal")
+        axes.set_title(name)
+        begin, length = _in_ticks(lanes["training"], start, tick)[-1]
+        described.append(f"{name}: training ends after {tick * (begin + length):g} seconds")
     axes.set_xlabel(f"seconds, in steps of {tick:g}")
-    keys = [Patch(label=label, **fill_style(n)) for n, label in enumerate(("training", "loading"))]
-    figure.legend(handles=keys, loc="outside right center")
-    figure.suptitle(title, x=0.01, ha="left")
-    return picture(figure, f"{title}. A timeline of each process.")
+    headline(figure, title)
+    return picture(figure, f"{title}. A timeline of each process. {'; '.join(described)}.")

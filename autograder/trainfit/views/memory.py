@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from trainfit.memory.meter import Meter
@@ -17,8 +18,12 @@ from trainfit.views.style import (
     BACKING,
     FAINT,
     INK,
+    LIMIT,
     Picture,
     fill_style,
+    headline,
+    label_bars,
+    legend,
     new_figure,
     picture,
     styled,
@@ -27,6 +32,7 @@ from trainfit.views.style import (
 _ROLE_STYLE = dict(zip(Role, map(fill_style, (0, 1, 2, 3, 4)), strict=True))
 _PHASE_SHADE = {Phase.BACKWARD: "#E9E9E9", Phase.OPTIMIZER: "#C9DDEB"}
 _MOST_SHADED_SPANS = 120  # more would be a blur
+_MOST_BOLD_POINTS = 400  # past this, a bold outline would hide what it outlines
 
 
 def timeline(measured: Meter | Usage, title: str = "", *, budget: int | None = None) -> Picture:
@@ -36,36 +42,42 @@ def timeline(measured: Meter | Usage, title: str = "", *, budget: int | None = N
 
 
 @styled
-def timelines(measured: Mapping[str, Meter | Usage], *, budget: int | None = None) -> Picture:
-    """Timelines side by side on one scale, each under its own title."""
-    usages = {title: _usage(value) for title, value in measured.items()}
+def timelines(
+    measured: Mapping[str, Meter | Usage], *, budget: int | None = None, title: str = ""
+) -> Picture:
+    """Timelines side by side on one scale, each under its own name. `title` goes over them all."""
+    usages = {name: _usage(value) for name, value in measured.items()}
     figure, grid = new_figure(ncols=len(usages), sharey=True, squeeze=False)
-    top = max(max(_reach(usage), budget or usage.budget or 0) for usage in usages.values())
+    budgets = {name: budget or usage.budget for name, usage in usages.items()}
+    top = max(max(_reach(usage), budgets[name] or 0) for name, usage in usages.items())
     unit_name, unit = unit_for(top)
+    alone = len(usages) == 1 and not title
     shaded: set[Phase] = set()
-    for axes, (title, usage) in zip(grid[0], usages.items(), strict=True):
-        _draw_stack(axes, usage, unit)
+    for axes, (name, usage) in zip(grid[0], usages.items(), strict=True):
+        _draw_stack(axes, _once_built(usage), unit)
         shaded |= _shade_phases(axes, usage)
-        _draw_landmarks(axes, usage, unit, budget or usage.budget)
+        _draw_landmarks(axes, usage, unit, budgets[name])
         xlabel = "time, in allocations and releases" if len(usages) < 3 else "time"
-        axes.set(title=title, xlabel=xlabel, xticks=[])
-        axes.set_ylim(0, 1.16 * max(top, 1) / unit)
+        axes.set(title="" if alone else name, xlabel=xlabel, xticks=[])
+        axes.set_ylim(0, (1.24 if usage.marks else 1.16) * max(top, 1) / unit)
     grid[0][0].set_ylabel(unit_name)
+    if alone or title:
+        headline(figure, title or next(iter(usages)))
     points = [point for usage in usages.values() for point in usage.timeline]
-    present = [role for n, role in enumerate(Role) if any(p.by_role[n] for p in points)]
-    shades = [
-        Patch(color=_PHASE_SHADE[p], label=f"during {p}") for p in _PHASE_SHADE if p in shaded
-    ]
-    figure.legend(handles=[*_role_keys(reversed(present)), *shades], loc="outside right center")
-    described = (f"{title}: {_describe(usage)}" for title, usage in usages.items())
-    return picture(figure, f"Memory over time. {' '.join(described)}")
+    keys = _role_keys(role for n, role in enumerate(Role) if any(p.by_role[n] for p in points))
+    keys += [Patch(color=_PHASE_SHADE[p], label=f"during {p}") for p in _PHASE_SHADE if p in shaded]
+    if limits := [format_bytes(size) for size in dict.fromkeys(budgets.values()) if size]:
+        keys.append(Line2D([], [], label=f"budget {', '.join(limits)}", **LIMIT))
+    legend(figure, keys)
+    described = " ".join(f"{name}: {_describe(usage)}" for name, usage in usages.items())
+    return picture(figure, f"{title or 'Memory over time'}. {described}")
 
 
 @styled
 def roles(measured: Mapping[str, Meter | Usage], title: str, budget: int | None = None) -> Picture:
     """One bar for each run, showing what its peak is made of."""
     usages = {label: _usage(value) for label, value in measured.items()}
-    figure, axes = new_figure(height=1.5 + 0.38 * len(usages))
+    figure, axes = new_figure(height=1.7 + 0.38 * len(usages))
     peaks = [usage.peak for usage in usages.values()]
     unit_name, unit = unit_for(max(peaks))
     left = np.zeros(len(usages))
@@ -73,15 +85,16 @@ def roles(measured: Mapping[str, Meter | Usage], title: str, budget: int | None 
         widths = np.array([usage.at_peak.by_role[role] / unit for usage in usages.values()])
         drawn = axes.barh(list(usages), widths, 0.62, left, linewidth=0, **_ROLE_STYLE[role])
         left = left + widths
-    axes.bar_label(drawn, [format_bytes(peak) for peak in peaks], padding=4, bbox=BACKING)
+    label_bars(axes, drawn, [format_bytes(peak) for peak in peaks], limits=budget is not None)
     present = [role for role in Role if any(u.at_peak.by_role[role] for u in usages.values())]
     keys = _role_keys(present)
     if budget is not None:
-        keys.append(axes.axvline(budget / unit, color=ALARM, linestyle="--", lw=1, label="budget"))
+        keys.append(axes.axvline(budget / unit, label="budget", **LIMIT))
     axes.invert_yaxis()
-    axes.set(xlabel=f"{unit_name} at the peak", xlim=(0, 1.2 * max(*peaks, budget or 1) / unit))
-    figure.suptitle(title, x=0.01, ha="left")
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), columnspacing=1.2)
+    reach = (1.2 if budget is None else 1.04) * max(*peaks, budget or 1)
+    axes.set(xlabel=f"{unit_name} at the peak", xlim=(0, reach / unit))
+    headline(figure, title)
+    legend(figure, keys)
     described = (f"{label}: {_describe(usage)}" for label, usage in usages.items())
     return picture(figure, f"{title}. {' '.join(described)}")
 
@@ -94,6 +107,13 @@ def _usage(measured: Meter | Usage) -> Usage:
     if usage.refused is not None and totals == sorted(totals, reverse=True):
         return replace(usage, timeline=before)
     return usage
+
+
+def _once_built(usage: Usage) -> Usage:
+    """Without the opening stretch in which parameters arrive one by one, unless that is all."""
+    column = list(Role).index(Role.PARAMETERS)
+    others = (n for n, point in enumerate(usage.timeline) if point.total > point.by_role[column])
+    return replace(usage, timeline=usage.timeline[max(next(others, 0) - 1, 0) :])
 
 
 def _held_at_refusal(usage: Usage) -> int:
@@ -121,8 +141,9 @@ def _draw_stack(axes: Axes, usage: Usage, unit: int) -> None:
     for column, role in enumerate(Role):
         bottom, top = tops[:, column] - sizes[:, column], tops[:, column]
         axes.fill_between(events, bottom, top, step="post", linewidth=0, **_ROLE_STYLE[role])
-    axes.step(events, tops[:, -1], where="post", color=INK, linewidth=0.6)
-    axes.set_xlim(events[0], events[-1] + 0.02 * events[-1])
+    outline = 0.6 if len(events) <= _MOST_BOLD_POINTS else 0.3
+    axes.step(events, tops[:, -1], where="post", color=INK, linewidth=outline)
+    axes.set_xlim(events[0], events[-1] + 0.02 * (events[-1] - events[0]))
 
 
 def _shade_phases(axes: Axes, usage: Usage) -> set[Phase]:
@@ -142,32 +163,33 @@ def _draw_landmarks(axes: Axes, usage: Usage, unit: int, budget: int | None) -> 
     moment = usage.peak_event if usage.refused is None else usage.refused_after + 1
     late = moment > (left + right) / 2
 
-    def label(text: str, x: float, size: int, colour: str, at_right: bool) -> None:
+    def label(text: str, size: int, colour: str) -> None:
+        if budget is not None and 0.87 * budget < size <= budget:
+            size = budget  # above the line, and not across it
         axes.annotate(
             text,
-            (x, size / unit),
-            (-3 if at_right else 3, 4),
+            (moment, size / unit),
+            (-6 if late else 6, 5),
             textcoords="offset points",
-            ha="right" if at_right else "left",
+            ha="right" if late else "left",
             color=colour,
             bbox=BACKING,
         )
 
     if budget is not None:
-        axes.axhline(budget / unit, color=ALARM, linestyle="--", linewidth=1.4)
-        label(f"budget {format_bytes(budget)}", left if late else right, budget, ALARM, not late)
+        axes.axhline(budget / unit, **LIMIT)
     if usage.refused is not None:
         top, held = _reach(usage), _held_at_refusal(usage)
         axes.plot([moment] * 2, [held / unit, top / unit], ":", color=ALARM)
         axes.plot(moment, top / unit, "X", color=ALARM, markersize=8, clip_on=False)
-        label(f" {format_bytes(usage.refused)} more refused ", moment, top, ALARM, late)
+        label(f"{format_bytes(usage.refused)} more refused", top, ALARM)
     elif usage.timeline:
         axes.plot(moment, usage.peak / unit, "o", color=INK)
-        label(f"peak {format_bytes(usage.peak)}", moment, usage.peak, INK, late)
+        label(f"peak {format_bytes(usage.peak)}", usage.peak, INK)
     for event, text in usage.marks:
-        axes.axvline(event, color=FAINT, linewidth=0.7, linestyle=":")
-        where = axes.get_xaxis_transform()
-        axes.text(event, 0.99, f" {text}", transform=where, va="top", fontsize=8, color=FAINT)
+        at, where = max(event, left), axes.get_xaxis_transform()
+        axes.axvline(at, color=FAINT, linewidth=0.7, linestyle=":")
+        axes.text(at, 0.99, f" {text}", transform=where, va="top", fontsize=8.5, color=INK)
 
 
 def _describe(usage: Usage) -> str:

@@ -10,6 +10,8 @@ from trainfit.views.style import (
     COLOURS,
     Picture,
     fill_style,
+    headline,
+    legend,
     new_figure,
     picture,
     styled,
@@ -23,7 +25,7 @@ _BINS = np.arange(-44, 29)
 def magnitudes(values: Mapping[str, torch.Tensor], title: str) -> Picture:
     """A histogram of each tensor's non-zero sizes, over the regions that float16 cannot hold."""
     figure, grid = new_figure(
-        1.2 + 1.2 * len(values), nrows=len(values), sharex=True, squeeze=False
+        1.2 + 1.35 * len(values), nrows=len(values), sharex=True, squeeze=False
     )
     described = []
     for axes, (name, tensor) in zip(grid[:, 0], values.items(), strict=True):
@@ -39,13 +41,13 @@ def magnitudes(values: Mapping[str, torch.Tensor], title: str) -> Picture:
             axes.axvspan(start, end, color=ALARM, alpha=0.12, linewidth=0)
             where = axes.get_xaxis_transform()
             axes.text(start + 0.5, 0.95, text, transform=where, va="top", color=ALARM)
-        axes.set_title(name, fontweight="normal")
+        axes.set_title(name)
         axes.set(yticks=[], xlim=(_BINS[0], _BINS[-1]), ylim=(0, 1.3 * axes.get_ylim()[1]))
         described.append(f"{name}: in float16 {zero:.0%} become zero and {infinite:,} overflow")
     ticks = range(-40, 29, 8)
     axes.set_xticks(ticks, [f"$2^{{{power}}}$" for power in ticks])
     axes.set_xlabel("size of each gradient element; float16 holds only the white region")
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     return picture(figure, f"{title}. {'; '.join(described)}.")
 
 
@@ -58,9 +60,10 @@ def scales(history: Sequence[float], title: str) -> Picture:
     axes.step(batches, used, where="mid", color=COLOURS[0], label="scale")
     axes.plot(batches[skipped], used[skipped], "X", color=ALARM, markersize=7, label="skipped")
     axes.set_yscale("log", base=2)
-    axes.set(title=title, xlabel="batch", ylabel="loss scale")
+    headline(figure, title)
+    axes.set(xlabel="batch", ylabel="loss scale")
     axes.grid(axis="y")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    legend(figure)
     return picture(
         figure,
         f"{title}. The scale goes from {used[0]:g} to {used[-1]:g}, "

@@ -7,7 +7,18 @@ from matplotlib.patches import Patch
 
 from trainfit.memory.usage import Role, Usage
 from trainfit.units import GiB
-from trainfit.views.style import ALARM, BACKING, Picture, fill_style, new_figure, picture, styled
+from trainfit.views.style import (
+    ALARM,
+    LIMIT,
+    Picture,
+    fill_style,
+    headline,
+    label_bars,
+    legend,
+    new_figure,
+    picture,
+    styled,
+)
 
 CARDS = (16, 24, 80)  # sold as GB, and close to that many GiB
 USABLE = 0.85  # a rule of thumb: the rest goes to the CUDA context, workspaces and fragmentation
@@ -27,7 +38,7 @@ def cards(usages: Mapping[str, Usage], title: str = "") -> Picture:
     """One bar for each peak, by role, with a line for each card. The default title is a verdict."""
     highest = max(usage.peak for usage in usages.values())
     title = title or f"Will it fit? {verdict(highest)}"
-    figure, axes = new_figure(height=1.8 + 0.38 * len(usages))
+    figure, axes = new_figure(height=2.1 + 0.38 * len(usages))
     left, keys = np.zeros(len(usages)), []
     for index, role in enumerate(Role):
         widths = np.array([usage.at_peak.by_role[role] / GiB for usage in usages.values()])
@@ -35,11 +46,11 @@ def cards(usages: Mapping[str, Usage], title: str = "") -> Picture:
         left = left + widths
         if widths.any():
             keys.append(Patch(label=role, linewidth=0, **fill_style(index)))
-    axes.bar_label(drawn, [f"{total:.1f} GiB" for total in left], padding=4, bbox=BACKING)
-    reach = 1.2 * max(highest / GiB, CARDS[1])
+    label_bars(axes, drawn, [f"{total:.1f} GiB" for total in left], limits=True)
+    reach = 1.2 * max(highest / GiB, CARDS[1])  # far enough to show a card that is tight
     shown = [card for card in CARDS if card < reach]
     for card in shown:
-        axes.axvline(card, color=ALARM, linestyle="--", linewidth=1)
+        axes.axvline(card, **LIMIT)
     gaps = dict(zip(CARDS, np.diff([*CARDS, np.inf]), strict=True))
     shown = [card for card in shown if gaps[card] > 0.04 * reach]  # labels must not overlap
     top = axes.secondary_xaxis("top")
@@ -48,8 +59,8 @@ def cards(usages: Mapping[str, Usage], title: str = "") -> Picture:
     top.spines["top"].set_visible(False)
     axes.invert_yaxis()
     axes.set(xlabel="GiB of tensors at the peak", xlim=(0, reach))
-    figure.suptitle(title, x=0.01, ha="left")
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), columnspacing=1.2)
+    headline(figure, title)
+    legend(figure, keys)
     described = (
         f"{label}: {usage.peak / GiB:.1f} GiB ({verdict(usage.peak)})."
         for label, usage in usages.items()

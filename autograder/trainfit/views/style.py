@@ -3,12 +3,15 @@
 import base64
 import html
 import io
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, ParamSpec
 
 import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 
 # Okabe and Ito's colours. Each has a hatch, a dash and a marker too, so none stands alone.
@@ -18,16 +21,20 @@ DASHES = ("-", "--", "-.", ":", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3)), (0, (1, 3)
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 INK, FAINT, ALARM = "#222222", "#777777", "#B00020"
 BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1, "alpha": 0.9}  # behind a label
-WIDTH, HEIGHT = 7.6, 3.2  # inches
+LIMIT: dict[str, Any] = {"color": ALARM, "linestyle": (0, (7, 3)), "linewidth": 1.2}  # a budget
+WIDTH, HEIGHT = 7.6, 3.7  # inches
+_MARGIN = 0.1  # inches, so that on a dark page no label touches the edge
+_TITLE_CHARACTERS = 82
 
 _STYLE = {
     "figure.facecolor": "white",  # opaque, so that a dark theme cannot swallow the labels
     "figure.constrained_layout.use": True,
+    "figure.constrained_layout.h_pad": _MARGIN * 0.7,
+    "figure.constrained_layout.w_pad": _MARGIN,
     "figure.titlesize": 11,
     "figure.titleweight": "bold",
     "font.size": 9.5,
-    "axes.titlesize": 10.5,
-    "axes.titleweight": "bold",
+    "axes.titlesize": 10,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -35,7 +42,9 @@ _STYLE = {
     "axes.axisbelow": True,
     "grid.color": "#E4E4E4",
     "hatch.linewidth": 0.5,
+    "legend.columnspacing": 1.3,
     "legend.frameon": False,
+    "legend.handletextpad": 0.5,
     "lines.linewidth": 1.8,
     "lines.markersize": 4.5,
 }
@@ -75,6 +84,32 @@ def new_figure(height: float = HEIGHT, **grid: Any) -> tuple[Figure, Any]:
     """A figure and its axes, unknown to pyplot. `grid` goes to `Figure.subplots`."""
     figure = Figure(figsize=(WIDTH, height))
     return figure, figure.subplots(**grid)
+
+
+def headline(figure: Figure, title: str) -> None:
+    figure.suptitle(textwrap.fill(title, _TITLE_CHARACTERS), x=_MARGIN / WIDTH, ha="left")
+
+
+def legend(figure: Figure, keys: Sequence[Any] | None = None) -> None:
+    """A key under the plot, in as few rows as fit. By default it lists whatever has a label."""
+    if keys is None:
+        keys = [key for axes in figure.axes for key in axes.get_legend_handles_labels()[0]]
+    for rows in range(1, len(keys) + 1):
+        drawn = figure.legend(handles=keys, loc="outside lower center", ncols=-(-len(keys) // rows))
+        if rows == len(keys) or drawn.get_window_extent().width < 0.97 * figure.bbox.width:
+            return
+        drawn.remove()
+
+
+def label_bars(axes: Axes, bars: BarContainer, labels: Sequence[str], *, limits: bool) -> None:
+    """Labels at the bars' tips, or in a column at the right where `limits` would cross them."""
+    if not limits:
+        axes.bar_label(bars, labels, padding=4)
+        return
+    column = axes.secondary_yaxis("right")
+    column.set_yticks(range(len(labels)), labels)
+    column.tick_params(length=0)
+    column.spines["right"].set_visible(False)
 
 
 def picture(figure: Figure, alt: str) -> Picture:

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from trainfit.views.style import COLOURS, INK, MARKERS, Picture, new_figure, picture, styled
+from trainfit.views.style import (
+    COLOURS,
+    INK,
+    MARKERS,
+    Picture,
+    headline,
+    new_figure,
+    picture,
+    styled,
+)
 
 _AXIS = torch.linspace(-1.1, 1.1, 150)
 
@@ -23,7 +32,7 @@ def boundaries(
     snapshots: Mapping[str, torch.Tensor], x: torch.Tensor, y: torch.Tensor, title: str
 ) -> Picture:
     """The data over each snapshot from `regions`, side by side."""
-    figure, grid = new_figure(height=2.5, ncols=len(snapshots), squeeze=False)
+    figure, grid = new_figure(height=2.45, ncols=len(snapshots), squeeze=False)
     x, y = x.cpu(), y.cpu()
     for axes, (name, predicted) in zip(grid[0], snapshots.items(), strict=True):
         for label in y.unique().tolist():
@@ -32,10 +41,10 @@ def boundaries(
                 axes.contour(_AXIS, _AXIS, inside, [0.5], colors=[INK], linewidths=0.5)
             axes.contourf(_AXIS, _AXIS, inside, [0.5, 1.5], colors=[colour], alpha=0.18)
             axes.scatter(*x[y == label].T, s=7, color=colour, marker=MARKERS[label], linewidths=0)
-        axes.set_title(name, fontweight="normal", loc="center")
+        axes.set_title(name, loc="center")
         axes.set_aspect("equal")
         axes.set_axis_off()
-    figure.suptitle(title, x=0.01, ha="left")
+    headline(figure, title)
     return picture(
         figure, f"{title}. The points over the predicted regions at {', '.join(snapshots)}."
     )
