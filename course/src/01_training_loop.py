@@ -8,6 +8,9 @@
 # - learn to test a loop by watching one update, and not its loss curve.
 #
 # **Time:** about 25 minutes, and 50 for the sheet. No GPU is needed.
+#
+# In every lesson, the `assert` lines test what the text claims on your own PyTorch. You can skip them as you read.
+# If you came here with an out-of-memory error, start at [lesson 03](03_out_of_memory.ipynb).
 
 # %%
 import torch
@@ -102,8 +105,8 @@ assert abs(gradient_norm(model) - 0.1) < 1e-4
 # | `clip_grad_norm_()` | **shrinks** whatever is in `.grad`, if its norm is above the limit |
 # | `step()` | **reads** `.grad` and moves the weights. It leaves `.grad` as it was |
 #
-# Now the first loop is easy to read: it fills `.grad`, empties it, and then asks the optimizer to use it. Swap two
-# lines and measure again.
+# Now the first loop is easy to read: it fills `.grad`, empties it, and then asks the optimizer to use it. Move
+# `zero_grad()` to the top, and measure again.
 
 # %%
 model, optimizer = new_model()
@@ -167,7 +170,8 @@ for name, history in orders.items():
 
 assert orders["clear last"] == usual != unclipped
 assert orders["clip before backward"] == orders["clip after step"] == unclipped
-assert unclipped[-1] < usual[-1]
+assert unclipped[-1] < min(usual[-1], orders["never clear"][-1])
+assert not train("forward backward step")[-1] < usual[0]  # neither cleared nor clipped
 shown = {"usual, or clear last": usual, "clip misplaced": unclipped}
 shown |= {name: orders[name] for name in ("never clear", "clear before step")}
 views.lines(
@@ -180,6 +184,7 @@ views.lines(
 # %% [markdown]
 # - **Clearing last is fine**, bit for bit. All that matters is that `.grad` is empty when `backward()` begins.
 # - **Never clearing** makes every update include the gradients of earlier batches, taken at weights that are long gone.
+#   Here the clip caps the pile and hides the fault. Without the clip, this loop blows up.
 # - **A misplaced clip does nothing.** Before `backward()` there is no gradient to clip, and after `step()` it is too
 #   late. You find out on the day that a bad batch arrives, and the guard you relied on is not there.
 #
@@ -187,7 +192,7 @@ views.lines(
 # is right.** That is why this course's checks compare gradients and weights, and never the final loss.
 #
 # One more thing about clipping: the norm is *global*. One call, given all the parameters, shrinks them all by the same
-# factor, so the gradient keeps its direction. Clipping each tensor by itself would turn it.
+# factor, so the gradient keeps its direction. Clipping each tensor by itself would change the direction.
 #
 # **Try it.** Move the two lines that can wander. How many of the placements are right?
 
@@ -408,4 +413,5 @@ assert (moved is batch) == (where.type == "cpu")
 # `trainfit doctor train.py` asks these questions of a script of your own.
 #
 # **Now practise:** [sheet 01](../exercises/01_training_loop/ex01_training_loop.ipynb).
+#
 # **Next:** [02. Measuring memory](02_measuring_memory.ipynb) finds out what this loop costs.
