@@ -67,7 +67,7 @@ assert number == 2 and round(14 * MiB / weights) == 6
 # ## The meter
 #
 # A tensor takes its number of elements times the bytes of each: 4 for float32, 2 for float16 and bfloat16, 8 for int64.
-# `tensor.nbytes` does that sum. The bytes belong to the tensor's **storage**. A view shares its storage, and a storage
+# `tensor.nbytes` gives that figure. The bytes belong to the tensor's **storage**. A view shares its storage, and a storage
 # is freed when the last tensor that uses it has gone.
 
 # %%
@@ -91,7 +91,7 @@ assert meter.peak == 2 * MiB + 512
 # `print` between two lines never sees it: `a * 2` came and went inside one line. Notice too that a view of four numbers
 # held the whole MiB.
 #
-# The meter rounds each tensor up to 512 bytes, as CUDA's allocator does. It counts the GPU's tensors if you have one.
+# The meter rounds each tensor up to a multiple of 512 bytes, as CUDA's allocator does. It counts the GPU's tensors if you have one.
 # If not, it counts the CPU's, and follows CUDA's rules where the two differ.
 #
 # ## The five kinds of tensor
@@ -113,6 +113,9 @@ assert peaks[0] < 14 * MiB < peaks[1] == peaks[2]
 views.timeline(meter, "From step 2, the activations stand on top of Adam's state", budget=14 * MiB)
 
 # %% [markdown]
+# There is the answer. Adam makes its state at the end of step 1, when the activations have already gone. Step 2 is the
+# first to need both. Step 3 is no higher, and that **plateau** is how you know that a run fits. Never trust one step.
+#
 # | kind | born | dies | size |
 # |---|---|---|---|
 # | **parameters**, with buffers | with the model | never | the weights |
@@ -120,9 +123,6 @@ views.timeline(meter, "From step 2, the activations stand on top of Adam's state
 # | **gradients** | layer by layer in backward | at `zero_grad()` | the trained weights |
 # | **optimizer state** | in the *first* `step()` | never | 0, 1 or 2 times the trained weights |
 # | **temporaries** | inside an operation | at once | anything |
-#
-# There is the answer. Adam makes its state at the end of step 1, when the activations have already gone. Step 2 is the
-# first to need both. Step 3 is no higher, and that **plateau** is how you know that a run fits. Never trust one step.
 #
 # The batch itself takes room too. Ours was made before the block, so it is not counted here.
 #
@@ -150,15 +150,15 @@ assert nn.Linear(512, 512).weight.nbytes == MiB
 
 tied = nn.Sequential(nn.Embedding(100, 16), nn.BatchNorm1d(16), nn.Linear(16, 100, bias=False))
 tied[2].weight = tied[0].weight
-print("parameters:", [name for name, _ in tied.named_parameters()])
-print("buffers:   ", [name for name, _ in tied.named_buffers()])
-print("state_dict:", list(tied.state_dict()))
+print("parameters:", *dict(tied.named_parameters()))
+print("buffers:   ", *dict(tied.named_buffers()))
+print("state_dict:", *tied.state_dict())
 
 # %% [markdown]
 # `state_dict()` has `2.weight` as well as `0.weight`: two names for one tensor.
 #
 # Each parameter that requires a gradient gets one of its own size and dtype. The optimizer then keeps state for each of
-# *its* parameters that has a gradient. A frozen parameter gets neither. Its options, such as `momentum`, are in
+# *its* parameters that has a gradient. A frozen parameter gets neither. The optimizer's options, such as `momentum`, are in
 # `optimizer.param_groups`, one dict for each group of parameters.
 #
 # **Predict:** with a batch so small that activations do not matter, how many copies of the weights does Adam need?
@@ -244,7 +244,7 @@ assert addresses[3] == layers[2].weight.untyped_storage().data_ptr()
 def kept_by(forward, *shape):
     with measure() as meter:
         x = torch.randn(shape, device=device, requires_grad=True)
-        output = forward(x)  # noqa: F841 (it keeps the graph alive)
+        _output = forward(x)  # while it lives, so does the graph
     return meter.current
 
 
@@ -265,13 +265,13 @@ assert [round(factor) for factor in growth.values()] == [2, 2, 2, 4, 4]
 assert round(wide[2].weight.nbytes / narrow[2].weight.nbytes) == 4
 views.bars(
     growth,
-    title="Double it: image side and attention's length cost four times as much",
+    title="Doubling attention's length, or an image's side, costs four times as much",
     xlabel="growth of the activations when this doubles",
     number_format="x {:.1f}",
 )
 
 # %% [markdown]
-# An image has two sides, so halving the resolution is worth as much as a quarter of the batch. Attention, written out
+# An image has two sides, so halving the resolution saves as much as cutting the batch to a quarter. Attention, written out
 # like this, keeps a score for every *pair* of tokens in a row. Width is gentle on activations, but it quadruples the
 # weights, and every copy of them.
 #
@@ -301,7 +301,7 @@ assert measured[32] == measured[128]
 views.lines(
     {
         "measured": list(measured.values()),
-        "fixed + per row, fitted\nat 384 and 512": [fixed + per_row * rows for rows in sizes],
+        "fixed + per row, fitted at 384 and 512": [fixed + per_row * rows for rows in sizes],
         "in proportion to 512": [measured[512] * rows / 512 for rows in sizes],
     },
     x=sizes,
@@ -447,4 +447,5 @@ else:
 # - Have you left room for what is not a tensor?
 #
 # **Now practise:** [sheet 02](../exercises/02_measuring_memory/ex02_measuring_memory.ipynb).
+#
 # **Next:** [03. Out of memory](03_out_of_memory.ipynb) is about runs that never reach a plateau.
