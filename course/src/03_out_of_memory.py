@@ -1,7 +1,7 @@
 # %% [markdown]
 # # 03. Out of memory: find the cause, then pick the cure
 #
-# Every out-of-memory error (OOM) is one of two problems. Either something **leaks**, or a single step is **too big**.
+# Nearly every out-of-memory error (OOM) is one of two problems. Either something **leaks**, or a single step is **too big**.
 # The cures have nothing in common. In this lesson you will
 #
 # - tell the two apart with one measurement;
@@ -9,9 +9,11 @@
 # - catch an OOM and carry on, and learn the order in which to try fixes.
 #
 # **Time:** about 30 minutes, and an hour for the sheet. No GPU is needed.
-# If a job is down right now, go straight to [the order of fixes](#The-order-in-which-to-try-fixes).
+#
+# **If a job is down right now,** go straight to [the order of fixes](#The-order-in-which-to-try-fixes).
 
 # %%
+import gc
 import traceback
 import weakref
 
@@ -81,8 +83,6 @@ print(f"{format_bytes(held)} of {format_bytes(crashed.peak)} was made by {line}"
 # loop it climbs, and a smaller batch or a larger card only postpones the crash.
 #
 # Let us try some suspects. Each runs one training step, and returns what the loop will keep in a list.
-#
-# **Predict:** which of these seven leak?
 
 
 # %%
@@ -119,7 +119,11 @@ suspects = {
     "4 numbers of features.detach()": lambda model: features(model)[0, :4],
 }
 
+# %% [markdown]
+# **Predict:** which of those seven make the floor climb?
 
+
+# %%
 def run(step, steps=4, budget=None):
     """Train, and keep what each step returns. Gives the meter, and the floor after each step."""
     kept, floors = [], []
@@ -159,12 +163,22 @@ views.bars(
 # The real leaks come in two kinds.
 #
 # **A graph that still owns tensors.** Backward never ran, or was told to retain the graph, or never visited that
-# branch. (A graph also keeps an input that requires grad, and anything stored as an attribute of a custom function's
-# `ctx`.) The cure is `.item()` for a number, and `.detach()` for a tensor. Old code uses `.data` for this, which hides
-# in-place edits from autograd's checks. It also wraps tensors in `Variable`, which today adds nothing.
-#
-# **The tensor itself.** `detach()` drops the graph and keeps the bytes. Worse, a slice is a **view**: a window on the
-# same storage, which lives as long as any window does.
+# branch. The cure is `.item()` for a number, and `.detach()` for a tensor. Even after backward, a graph keeps any input
+# that requires grad. (Old code escapes the graph with `.data`, which hides in-place edits from autograd's checks. It
+# also wraps tensors in `Variable`, which today adds nothing.)
+
+# %%
+with measure() as meter:
+    loss = torch.ones(512, 128, device=device, requires_grad=True).square().mean()
+    loss.backward()
+print(
+    f"after backward, this loss holds its input and that input's gradient: {meter.current:,} bytes"
+)
+assert meter.current == 2 * 256 * KiB + 512
+
+# %% [markdown]
+# **The tensor itself.** `detach()` drops the graph and keeps the bytes. Worse, a slice is a **view**, and keeps the whole
+# of its storage alive.
 
 # %%
 hidden = torch.zeros(512, 128, device=device)
@@ -214,7 +228,10 @@ numbers = validate(torch.Tensor.item, record_graph=True)
 no_graph = validate(torch.Tensor.item, record_graph=False)
 assert summed.peak > 5 * 1.5 * MiB and 2 * 1.5 * MiB < numbers.peak < 2.3 * 1.5 * MiB
 assert no_graph.peak < numbers.peak / 4
-views.timelines({"total += loss": summed, "+= loss.item()": numbers, "no_grad": no_graph})
+views.timelines(
+    {"total += loss": summed, "total += loss.item()": numbers, "that, under no_grad": no_graph},
+    title="Five validation batches: five graphs alive, then two, then none",
+)
 
 # %% [markdown]
 # Only if you keep something with a graph. *This* is where `total += loss` earns its bad name. With `.item()` memory
@@ -266,8 +283,29 @@ print("gone after %xdel, which removes the notebook's own references too")
 
 # %% [markdown]
 # A notebook also keeps the **last error**, so that `%debug` can inspect it, and an error holds the variables of every
-# function that it passed through. That is why a cell that ran out of memory fails again with a smaller batch. Replace
-# the error with a harmless one (run `1/0`, then `gc.collect()`), or restart the kernel.
+# function that it passed through. Here we keep one ourselves.
+
+
+# %%
+def crash():
+    scores = torch.ones(1536, 1024, device=device)  # 6 MiB
+    return scores * 2
+
+
+with measure("8MiB") as meter:
+    try:
+        crash()
+    except torch.OutOfMemoryError as error:
+        last_error = error
+    held = meter.current
+    del last_error
+    gc.collect()
+print(f"{format_bytes(held)} while the error is kept, and {format_bytes(meter.current)} after")
+assert (held, meter.current) == (6 * MiB, 0)
+
+# %% [markdown]
+# That is why a cell that ran out of memory fails again with a smaller batch. Replace the notebook's error with a harmless
+# one (run `1/0`, then `gc.collect()` in another cell), or restart the kernel.
 #
 # ## When the floor is flat
 #
@@ -283,11 +321,11 @@ def flatten_into_linear():
     return nn.Sequential(*image, *head).to(device)
 
 
-def train(build, rows, steps=2):
+def train(build, rows):
     with measure() as meter:
         model = build()
         optimizer = torch.optim.Adam(model.parameters())
-        for _ in range(steps):
+        for _ in range(2):
             optimizer.zero_grad()
             F.cross_entropy(model(many_x[:rows]), many_y[:rows]).backward()
             optimizer.step()
@@ -315,15 +353,16 @@ views.roles(peaks, "A smaller batch helps only when the peak is activations", bu
 
 
 # %%
-def recurrent_peak(length, window):
+def recurrent_peak(length, window, detach=True, retain_graph=False):
     with measure() as meter:
         cell = nn.Linear(64, 64).to(device)
         state = torch.zeros_like(x)
         for time in range(1, length + 1):
             state = torch.tanh(cell(state) + x)
             if time % window == 0:
-                state.square().mean().backward()
-                state = state.detach()
+                state.square().mean().backward(retain_graph=retain_graph)
+                if detach:
+                    state = state.detach()
     return meter.peak / MiB
 
 
@@ -341,9 +380,23 @@ views.lines(
 )
 
 # %% [markdown]
-# The price is that no gradient reaches further back than one window. Leave out the `detach()`, and PyTorch complains of
-# going "backward through the graph a second time" and suggests `retain_graph=True`. **Do not take that advice.** It
-# silences the error by keeping every window, which is the leak again.
+# The price is that no gradient reaches further back than one window. Leave out the `detach()`, and PyTorch raises an
+# error that suggests `retain_graph=True`.
+
+# %%
+complaint = ""
+try:
+    recurrent_peak(128, window=8, detach=False)
+except RuntimeError as error:
+    complaint = str(error)
+print(complaint.partition(" (")[0])
+
+retained = recurrent_peak(128, window=8, detach=False, retain_graph=True)
+print(f"with retain_graph=True: {retained:.1f} MiB, against {truncated[-1]:.1f} MiB with detach()")
+assert "retain_graph=True" in complaint and retained >= whole[-1]
+
+# %% [markdown]
+# **Do not take that advice.** It silences the error by keeping every window, which is the leak again.
 #
 # ## Catch it, and carry on
 #
@@ -429,17 +482,11 @@ except RuntimeError as error:
 #
 # ## How to know that it is fixed
 #
-# One good step proves little. Adam makes its state at the *end* of the first step, so the second is the first to run
-# with it on the card. To find the largest batch that fits, give each size at least two steps.
-
-# %%
-one, two, ten = (train(mlp, 512, steps).peak for steps in (1, 2, 10))
-assert one < two == ten
-print(f"peak of 1 step {format_bytes(one)}, of 2 {format_bytes(two)}, of 10 {format_bytes(ten)}")
-
-# %% [markdown]
-# So run several steps and one validation, on your **longest** batch, and look for a flat floor. Here is the opening
-# loop, with its validation under `no_grad`. On a GPU, `torch.cuda.memory_allocated()` reads the floor, and
+# One good step proves little, because [Adam's state arrives only at its end](02_measuring_memory.ipynb). So run
+# several steps and one validation, on your **longest** batch, and look for a flat floor. Do the same for each size that
+# you try in a search for the largest batch.
+#
+# Here is the opening loop, with its validation under `no_grad`. On a GPU, `torch.cuda.memory_allocated()` reads the floor, and
 # `max_memory_allocated()` the peak.
 
 # %%
@@ -485,14 +532,14 @@ views.explore(what_if, keep=suspects, card_MiB=[3, 6, 12, 24], steps=[3, 6, 12, 
 #
 # | | if | then | it costs |
 # |---|---|---|---|
-# | 1 | your tensors are far less than the card | look in `nvidia-smi` for another process, and restart a notebook that has crashed | nothing |
+# | 1 | PyTorch holds far less than the card | look in `nvidia-smi` for another process, and restart a notebook that has crashed | nothing |
 # | 2 | one request is absurdly large | check the shapes on that line for an accidental broadcast, or a huge layer | nothing |
 # | 3 | the floor climbs, or validation crashes | find what is kept: `no_grad`, `.item()`, copies of slices, hooks | nothing |
-# | 4 | the peak is activations | use smaller batches and [accumulate their gradients (04)](04_accumulation.ipynb) | a little speed |
-# | 5 | it still is | use [mixed precision (05)](05_mixed_precision.ipynb) | some care over rounding |
-# | 6 | it still is, in a deep model | [checkpoint the activations (06)](06_checkpointing.ipynb) | an extra forward pass |
-# | 7 | one sample does not fit, or the peak is optimizer state | [chunk the logits, tile attention, train fewer weights or offload (07)](07_large_tensors.ipynb) | changes to the code |
-# | 8 | much is "reserved but unallocated" | treat [fragmentation (08)](08_allocator.ipynb) | a setting, or bucketed lengths |
+# | 4 | much is "reserved but unallocated" | treat [fragmentation (08)](08_allocator.ipynb) | a setting, or a new order of batches |
+# | 5 | the peak is activations | use smaller batches and [accumulate their gradients (04)](04_accumulation.ipynb) | a little speed |
+# | 6 | it still is | use [mixed precision (05)](05_mixed_precision.ipynb) | some care over rounding |
+# | 7 | it still is, in a deep model | [checkpoint the activations (06)](06_checkpointing.ipynb) | an extra forward pass |
+# | 8 | one sample does not fit, or the peak is optimizer state | [chunk the logits, tile attention, train fewer weights or offload (07)](07_large_tensors.ipynb) | changes to the code |
 # | 9 | the model's own state exceeds the card | [shard it over several cards (11)](11_sharding.ipynb) | more GPUs |
 #
 # Shorter sequences, smaller images and a smaller model work too, but they change the experiment.
@@ -510,4 +557,5 @@ views.explore(what_if, keep=suspects, card_MiB=[3, 6, 12, 24], steps=[3, 6, 12, 
 # To find the line that leaks in a script of your own, run `trainfit doctor --steps 20 train.py`.
 #
 # **Now practise:** [sheet 03](../exercises/03_out_of_memory/ex03_out_of_memory.ipynb).
+#
 # **Next:** [04. Gradient accumulation](04_accumulation.ipynb) fits a big batch into a small memory.
