@@ -10,7 +10,7 @@
 # **Time:** about 25 minutes, and an hour for the sheet. No GPU is needed.
 
 # %%
-import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -98,8 +98,8 @@ for slope in (2, 3, 5):
 #
 # $$\text{effective batch} = \text{micro-batch} \times \text{accumulation steps} \times \text{workers}$$
 #
-# A worker is a GPU with its own share of the rows. With just one, 512 is 64 rows, 8 times over. Here are two ways to write that. They compute the
-# same gradient.
+# Here a worker is a GPU with its own share of the rows. With just one, 512 is 64 rows, 8 times over. These two ways to
+# write that compute the same gradient.
 #
 # **Predict:** do both fit in 10 MiB?
 
@@ -119,11 +119,15 @@ def backward_each_time(model, x, y, steps):
 
 late, prompt = on_gpu(backward_at_the_end, x, y, 8), on_gpu(backward_each_time, x, y, 8)
 assert prompt.peak < by_rows[512].peak / 7 < 10 * 2**20 < late.peak
-views.timelines({"Backward at the end": late, "Backward each time": prompt}, budget=10 * 2**20)
+views.timelines(
+    {"backward at the end": late, "backward each time": prompt},
+    budget=10 * 2**20,
+    title="Splitting the batch helps only if backward runs after each piece",
+)
 
 # %% [markdown]
 # Only the second. On the left, `total` keeps all eight graphs alive, so the activations climb like a staircase and
-# splitting has saved almost nothing. On the right, each `backward()` frees its micro-batch's activations before the
+# splitting has saved little. On the right, each `backward()` frees its micro-batch's activations before the
 # next one begins. **That sawtooth is what working accumulation looks like.** The only thing carried from tooth to
 # tooth is the gradient, which is the size of the weights however many rows went into it.
 #
@@ -183,7 +187,8 @@ for piece in row_losses.split(4):
     (piece.mean() / 3).backward()
 assert torch.isclose(row_losses.grad[8], 4 * row_losses.grad[0])
 
-weights = {f"row {row} (piece {row // 4})": row_losses.grad[row].item() for row in range(9)}
+first_rows = {"each of rows 0 to 3": 0, "each of rows 4 to 7": 4, "row 8, alone": 8}
+weights = {name: row_losses.grad[row].item() for name, row in first_rows.items()}
 views.bars(
     weights,
     title="A mean of means: the row that is alone counts four times as much",
@@ -193,13 +198,13 @@ views.bars(
 
 # %% [markdown]
 # Each *piece* gets a third of the say, so the lone row gets all of its piece's share. This is a **mean of means**, and
-# no learning rate can undo it, because it turns the gradient as well as stretching it.
+# no learning rate can undo it, because it changes the gradient's direction as well as its size.
 #
-# The rule that always holds is the red line:
+# The rule that always holds is the dashed line:
 #
 # > Every term of the loss must end up with the weight it has in the big batch: one over the **total count of terms**.
 #
-# `F.cross_entropy(..., reduction="sum")` gives you a piece's terms before any averaging. Turning that into a loop that
+# `F.cross_entropy(..., reduction="sum")` adds up a piece's terms and divides by nothing. Turning that into a loop that
 # is right for every size is the first exercise on the sheet.
 #
 # For a classifier, the fault touches only a ragged last piece. For a language model it touches **every update**. The
@@ -228,10 +233,13 @@ assert token_error > 0.5
 print(f"four pieces of one row each, yet the gradient is off by {token_error:.0%}")
 
 nothing_but_padding = torch.full((16,), -100)
-print("mean loss of an empty piece:", F.cross_entropy(torch.zeros(16, 50), nothing_but_padding))
+for reduction in ("mean", "sum"):
+    loss = F.cross_entropy(torch.zeros(16, 50), nothing_but_padding, reduction=reduction)
+    print(f"{reduction} over a piece that is all padding: {loss.item()}")
+    assert loss.isnan() if reduction == "mean" else loss == 0
 
 # %% [markdown]
-# The same rule mends it, with real tokens as the terms. Mind that last line too: a piece that is all padding has a
+# The same rule mends it, with real tokens as the terms. Mind the NaN too: a piece that is all padding has a
 # mean of 0/0. Its *sum* is a harmless zero.
 #
 # ## Trap 3: layers that mix rows
@@ -248,10 +256,10 @@ norms = {
 }
 errors = {}
 for name, norm in norms.items():
-    model = small_cnn(norm)
+    build = partial(small_cnn, norm)
     errors[name] = error(
-        gradient(divide_by_steps, cut(x[:32], y[:32], 4), build=lambda m=model: copy.deepcopy(m)),
-        gradient(one_pass, x[:32], y[:32], build=lambda m=model: copy.deepcopy(m)),
+        gradient(divide_by_steps, cut(x[:32], y[:32], 4), build=build),
+        gradient(one_pass, x[:32], y[:32], build=build),
     )
 assert [name for name in errors if errors[name] > 1e-4] == ["BatchNorm, training"]
 views.bars(
@@ -417,4 +425,5 @@ for micro_batch in (512, 64):
 # - Have you compared one accumulated gradient with the big batch's?
 #
 # **Now practise:** [sheet 04](../exercises/04_accumulation/ex04_accumulation.ipynb).
+#
 # **Next:** [05. Mixed precision](05_mixed_precision.ipynb) shrinks the activations themselves.
