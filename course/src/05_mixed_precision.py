@@ -70,11 +70,11 @@ assert loss.isnan()
 
 # %%
 formats = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-print(f"{'':9}{'bytes':>6}{'smallest':>11}{'largest':>11}{'next after 1':>15}")
+print(f"{'':9}{'bytes':>6}{'smallest':>11}{'largest':>13}{'next after 1':>15}")
 for name, dtype in formats.items():
     info = torch.finfo(dtype)
     smallest = info.smallest_normal * info.eps
-    print(f"{name:9}{dtype.itemsize:6}{smallest:11.0e}{info.max:11.5g}{1 + info.eps:15.7f}")
+    print(f"{name:9}{dtype.itemsize:6}{smallest:11.0e}{info.max:13.5g}{1 + info.eps:15.7f}")
 assert torch.finfo(torch.float16).max == 65504
 
 torch.manual_seed(0)
@@ -95,9 +95,9 @@ views.lines(
 
 # %% [markdown]
 # **float16** keeps about three digits, between two cliffs. Small numbers **underflow** to zero, and anything much past
-# 65,504 **overflows** to infinity. **bfloat16** has float32's range, and pays with one digit.
+# 65,504 **overflows** to infinity. **bfloat16** has float32's range, and pays for it with about one digit of precision.
 #
-# That explains the crash. Adam divides by the root of the squared gradient, plus `1e-8` to be safe. In float16 a small
+# That explains the ruined weights. Adam divides by the root of the squared gradient, plus `1e-8` to be safe. In float16 a small
 # gradient's square is zero, and so is the safety term.
 
 # %%
@@ -123,8 +123,8 @@ assert weight == 1
 #
 # ## Autocast chooses for each operation
 #
-# That is **automatic mixed precision** (AMP). You cast nothing. Inside a `torch.autocast` block, PyTorch runs matrix
-# products and convolutions on 16-bit copies of their inputs, and runs delicate operations in float32.
+# That is **automatic mixed precision** (AMP). You cast nothing. Inside a `torch.autocast` block, PyTorch follows two
+# lists. Matrix products and convolutions run on 16-bit copies of their inputs, and delicate operations run in float32.
 
 # %%
 model = mlp()
@@ -154,7 +154,7 @@ assert [name for name in seen if seen[name].dtype != torch.float32] == ["linear"
 # - **Name the dtype.** The default is float16 on CUDA and bfloat16 on a CPU. A CPU also has lists of its own, which
 #   leave softmax, layer norm and sums in 16 bits.
 #
-# **Predict:** it seems tidier to put one block round the whole training loop. Which of these four runs learn?
+# **Predict:** it seems tidier to put one block around the whole training loop. Which of these four runs learn?
 
 
 # %%
@@ -162,12 +162,12 @@ def bf16():
     return torch.autocast(device.type, dtype=torch.bfloat16)
 
 
-def train(round_forward=contextlib.nullcontext, weights=torch.float32):
+def train(around_forward=contextlib.nullcontext, weights=torch.float32):
     model, losses = mlp(depth=2).to(weights), []
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-4)
     for xs, ys in batches(16 * 24):
         optimizer.zero_grad()
-        with round_forward():
+        with around_forward():
             loss = F.cross_entropy(model(xs.to(weights)).float(), ys)
         loss.backward()
         optimizer.step()
@@ -175,19 +175,19 @@ def train(round_forward=contextlib.nullcontext, weights=torch.float32):
     return torch.tensor(losses).view(16, 24).mean(dim=1).tolist()
 
 
-curves = {"float32": train(), "autocast round forward": train(bf16)}
+curves = {"float32": train(), "autocast around forward": train(bf16)}
 curves["bfloat16 weights"] = train(weights=torch.bfloat16)
 with bf16():
-    curves["autocast round the loop"] = train()
+    curves["autocast around the loop"] = train()
 
 full, mixed, cast, frozen = (curve[-1] for curve in curves.values())
 assert abs(mixed / full - 1) < 0.03 and cast > 1.2 * full and abs(frozen - 2.3) < 0.05
 views.lines(
-    curves, title="Only autocast round the forward pass keeps up", xlabel="epoch", ylabel="loss"
+    curves, title="Only autocast around the forward pass keeps up", xlabel="epoch", ylabel="loss"
 )
 
 # %% [markdown]
-# Autocast round the forward pass lies on top of float32. The bfloat16 weights lag, because many of their updates round
+# Autocast around the forward pass lies on top of float32. The bfloat16 weights lag, because many of their updates round
 # away. And the tidy version never learns. Autocast makes its 16-bit copy of each weight once, and keeps it until the
 # outermost block ends. The optimizer moved the real weights, while every forward pass read the first copies.
 #
@@ -198,21 +198,21 @@ views.lines(
 
 
 # %%
-def two_passes(width, rows, round_forward):
+def two_passes(width, rows, around_forward):
     """Two micro-batches, so that the second forward pass runs with the gradients in place."""
     with measure() as meter:
         model = mlp(width, depth=5)
         for xs, ys in batches(2, rows):
-            with round_forward():
+            with around_forward():
                 loss = F.cross_entropy(model(xs), ys)
             loss.backward()
     return meter
 
 
 peaks = {
-    f"{shape}, {name}": two_passes(width, rows, round_forward)
+    f"{shape}, {name}": two_passes(width, rows, around_forward)
     for shape, width, rows in [("narrow", 64, 1536), ("wide", 384, 8)]
-    for name, round_forward in [("float32", contextlib.nullcontext), ("autocast", bf16)]
+    for name, around_forward in [("float32", contextlib.nullcontext), ("autocast", bf16)]
 }
 narrow, narrow_amp, wide, wide_amp = (meter.peak for meter in peaks.values())
 assert narrow_amp < 0.62 * narrow and wide_amp > 1.05 * wide
@@ -353,7 +353,7 @@ print(f"the optimizer got a gradient of norm {applied:.1e}")
 assert abs(applied * 65_536 - 1) < 0.01
 
 # %% [markdown]
-# One over the scale, so training all but stops. There are three such rules, and the sheet uses them all.
+# One over the scale, so training all but stops. The scaler brings three rules into a loop, and the sheet uses them all.
 #
 # - **To clip or log gradients**, first call `scaler.unscale_(optimizer)`. It divides them early, and `scaler.step` then
 #   does not divide again. You may call it once per update.
@@ -365,7 +365,7 @@ assert abs(applied * 65_536 - 1) < 0.01
 # ## The upper cliff: a NaN in the forward pass
 #
 # The scaler guards backward alone. If the *loss* is NaN in float16 and sound in float32, no scale will help. Most often an
-# activation has overflowed. Here is a layer that compares rows by their dot products. It works until a row grows long.
+# activation has overflowed. Here is a layer that compares rows by their dot products. It works until the values grow large.
 
 
 # %%
@@ -409,7 +409,7 @@ assert [p[0, 0].item() for p in attempts.values()] == [torch.inf, torch.inf, 160
 # A cast alone fails, because autocast casts straight back. Turning autocast off alone fails, because the inputs are
 # already float16. Together they make a **float32 island**, which costs memory only for what is inside it.
 #
-# bfloat16 is finite, and off by 256. It is a good first thing to try, but a softmax feels differences of 1, so check the
+# bfloat16 is finite, and off by 256. It is a good first thing to try, but an error of even 1 changes what a softmax gives, so check the
 # loss and the gradients against float32. Clamping, or `nan_to_num`, hides the symptom and keeps the wrong numbers.
 #
 # Look at your constants too. `1e-8` is zero in float16, and a mask of `-1e9` does not fit. `-inf` exists in all three formats,
@@ -423,7 +423,7 @@ assert [p[0, 0].item() for p in attempts.values()] == [torch.inf, torch.inf, 160
 #
 # The cards that have bfloat16 also have **TF32**, which rounds the inputs of a float32 product to float16's precision
 # and keeps float32's range. It saves time and no memory, because the tensors stay float32. It is on by default for
-# convolutions, and off for matrix products. With a GPU, this cell measures all three.
+# convolutions, and off for matrix products. With a GPU, this cell times float32, TF32 and float16.
 
 
 # %%
@@ -464,4 +464,5 @@ else:
 # - Have you compared one gradient with float32's?
 #
 # **Now practise:** [sheet 05](../exercises/05_mixed_precision/ex05_mixed_precision.ipynb).
+#
 # **Next:** [06. Checkpointing](06_checkpointing.ipynb) does not keep the activations at all.
