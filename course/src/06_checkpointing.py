@@ -5,10 +5,11 @@
 # most of them away, and computes them again when their turn comes. In this lesson you will
 #
 # - cut a model's peak to under a third, with the same gradient, for at most a third more arithmetic;
-# - choose where the checkpoints go, and see why one round everything saves nothing;
+# - choose where the checkpoints go, and see why one around everything saves nothing;
 # - meet four ways in which checkpointing goes wrong without raising an error.
 #
 # **Time:** about 30 minutes, and an hour for the sheet. No GPU is needed.
+#
 # This is not about saving a model to disk, which shares the name. For that, see [lesson 09](09_data_and_seeds.ipynb).
 
 # %%
@@ -20,7 +21,7 @@ from itertools import pairwise
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential, set_checkpoint_early_stop
 
 import trainfit
 from trainfit import format_bytes, measure, views, workloads
@@ -74,8 +75,7 @@ assert crashed.usage.refused and crashed.peak_phase == "forward"
 views.timeline(crashed, "Each block adds a stair, and the card ends before the model does")
 
 # %% [markdown]
-# After the flat stretch, in which the model is built, every block adds a stair of saved activations.
-# Backward starts at the last block. The first block's activations are made first and used last, so they sit idle for
+# Each stair is one block's activations. Backward starts at the last block, so the first block's sit idle for
 # almost the whole step. [Accumulation](04_accumulation.ipynb) would shrink every stair. But sometimes you are already
 # down to one long sequence, or the loss needs all its rows together. Then you need fewer stairs.
 #
@@ -106,9 +106,12 @@ with measure("6MiB") as by_hand:
     F.cross_entropy(head(blocks[8:](middle)), y).backward()  # this stops at `middle`
     blocks[:8](start).backward(middle.grad)  # the second run takes its gradient further
 
-assert error(model, reference) < 1e-5
-print(f"relative error of the gradient: {error(model, reference):.0e}")
-views.timeline(by_hand, "Two hills of half the height: the first half is built when it is needed")
+assert error(model, reference) < 1e-5 and 0.5 < by_hand.peak / baseline.peak < 0.6
+print(f"with every activation kept, the peak is {format_bytes(baseline.peak)}")
+print(f"relative error of the gradient: {error(model, reference):.1g}")
+views.timeline(
+    by_hand, "Two hills of about half the height: blocks 9 to 16, then blocks 1 to 8 again"
+)
 
 # %% [markdown]
 # It fits, and it is no approximation: the same operations ran on the same numbers. The tensor that we kept, `start`, is
@@ -119,7 +122,7 @@ views.timeline(by_hand, "Two hills of half the height: the first half is built w
 # `checkpoint(function, x, use_reentrant=False)` returns `function(x)`, keeps `x`, and arranges the second run for you.
 # Here is a module that checkpoints whatever it holds, and a way to cut our blocks into some number of those.
 #
-# **Predict:** which has the lower peak, one checkpoint round all sixteen blocks, or four round four blocks each?
+# **Predict:** which has the lower peak, one checkpoint around all sixteen blocks, or four segments of four blocks?
 
 
 # %%
@@ -139,8 +142,10 @@ def in_segments(count):
 (one, _), (four, model) = one_pass(in_segments(1)), one_pass(in_segments(4))
 assert one.peak > 0.99 * baseline.peak and four.peak < baseline.peak / 3
 assert error(model, reference) < 1e-5
-print(f"with no checkpoint, the peak is {format_bytes(baseline.peak)}")
-views.timelines({"One round everything": one, "Four segments": four})
+views.timelines(
+    {"one around everything": one, "four segments": four},
+    title="Backward rebuilds a whole segment at once, so segments must be short",
+)
 
 # %% [markdown]
 # One checkpoint saves nothing. Its forward pass is flat, which looks like success if you measure only that. Then backward
@@ -150,14 +155,22 @@ views.timelines({"One round everything": one, "Four segments": four})
 # And the price?
 
 # %%
-assert 1.25 < four.flops / baseline.flops <= 4 / 3
-print(f"peak  {four.peak / baseline.peak:.2f} times the plain run's")
-print(f"FLOPs {four.flops / baseline.flops:.2f} times the plain run's")
+with measure(flops=True) as forward_only:
+    deep_model()(x)
+with set_checkpoint_early_stop(False):
+    to_the_end, _ = one_pass(in_segments(4))
+
+for name, meter in {"plain": baseline, "checkpointed": four, "no early stop": to_the_end}.items():
+    passes, ratio = meter.flops / forward_only.flops, meter.flops / baseline.flops
+    print(f"{name:14} {passes:.1f} forward passes, or {ratio:.2f} times the plain run's FLOPs")
+assert round(baseline.flops / forward_only.flops) == 3
+assert 1.25 * baseline.flops < four.flops < to_the_end.flops <= 4 / 3 * baseline.flops
 
 # %% [markdown]
 # Backward costs about two forward passes, one for the inputs' gradients and one for the weights'. So a step costs three,
 # and a checkpointed step four: **at most a third more arithmetic**, however deep the model. It is a little less here,
-# because PyTorch stops each second run as soon as it has the last tensor that backward needs.
+# because PyTorch stops each second run **early**, as soon as it has the last tensor that backward needs. (Frozen weights
+# make backward cheaper, so in fine-tuning the second run can be a larger share.)
 #
 # ## How many segments?
 #
@@ -200,8 +213,15 @@ views.lines(
 # sheet you will work out the best count for anything in between.
 #
 # `torch.utils.checkpoint.checkpoint_sequential` does the cutting for you, and leaves the last segment plain, since
-# backward needs it straight away.
-#
+# backward needs it straight away. That gives the same peak for less arithmetic.
+
+# %%
+built_in, _ = one_pass(lambda blocks, h: checkpoint_sequential(blocks, 4, h, use_reentrant=False))
+for name, meter in {"our four segments": four, "checkpoint_sequential": built_in}.items():
+    print(f"{name:22} peak {format_bytes(meter.peak)}, FLOPs {meter.flops / baseline.flops:.2f}")
+assert built_in.peak < 1.05 * four.peak and built_in.flops < four.flops
+
+# %% [markdown]
 # **Try it.** How few segments get 32 wide blocks on to a 6 MiB card? Does the count change the FLOPs much?
 
 
@@ -211,7 +231,7 @@ def what_if(blocks="wide inside", depth=16, segments=2, card_MiB=6):
     meter, whole = one_pass(in_segments(segments), build)[0], one_pass(plain, build)[0]
     verdict = "fits" if meter.peak <= card_MiB * MiB else "does not fit"
     price = meter.flops / whole.flops
-    title = f"{depth} blocks in {segments}: {verdict}, at {price:.2f} x the FLOPs"
+    title = f"{depth} blocks, cut into {segments}: {verdict}, at {price:.2f} x the FLOPs"
     return views.timeline(meter, title, budget=card_MiB * MiB)
 
 
@@ -251,7 +271,7 @@ for name, layers in parts.items():
     held, flops = held_and_flops(nn.Sequential(*layers).to(device))
     still_held, more_flops = held_and_flops(Segment(*layers))
     value[name] = (held - still_held) / 1024 / ((more_flops - flops) / 1e6)
-assert max(value.values()) > 2.9 * min(value.values())
+assert value["norm, linear, GELU, norm"] > 2.9 * value["four linears"]
 views.bars(
     value,
     title="Norms and activation functions are the bargain: large, and cheap to redo",
@@ -282,12 +302,15 @@ def frozen_stem():
     return model
 
 
-for reentrant, expected in [(False, 64), (True, 0)]:
+for reentrant, expected in [(False, 64), ("left out", 0), (True, 0)]:
+    options = {} if reentrant == "left out" else {"use_reentrant": reentrant}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        _, model = one_pass(partial(checkpoint, use_reentrant=reentrant), frozen_stem)
+        _, model = one_pass(partial(checkpoint, **options), frozen_stem)
     learning = sum(p.grad is not None for p in model[1].parameters())
     assert learning == expected and model[2].weight.grad is not None
-    print(f"use_reentrant={reentrant}: {learning} of the blocks' 64 parameters have a gradient")
+    print(
+        f"use_reentrant {reentrant!s:9} {learning:2} of the blocks' 64 parameters have a gradient"
+    )
 print("and a warning:", caught[0].message)
 
 # %% [markdown]
@@ -336,11 +359,14 @@ views.bars(
 # their own, and the trick is the same for both:
 
 # %%
+torch.manual_seed(0)
 generator = torch.cuda if device.type == "cuda" else torch
 state = generator.get_rng_state()
-first = torch.rand(3, device=device)
+first = F.dropout(torch.ones(8, device=device))
 generator.set_rng_state(state)
-assert torch.equal(torch.rand(3, device=device), first)
+second = F.dropout(torch.ones(8, device=device))
+print(first.tolist(), second.tolist(), sep="\n")
+assert torch.equal(first, second)
 
 # %% [markdown]
 # ### 4. Side effects happen twice
@@ -378,7 +404,7 @@ def announced():
 
 
 def contexts():
-    return nullcontext(), announced()  # round the first run, and round the second
+    return nullcontext(), announced()  # for the first run, and for the second
 
 
 h = torch.ones(4, 16, requires_grad=True)
@@ -387,7 +413,7 @@ assert events == ["the second run starts", "the finally block"]
 print(events)
 
 # %% [markdown]
-# The line after `yield` never ran. That early stop is an exception, which PyTorch raises and catches itself. So tidy up
+# The line after `yield` never ran. The early stop is an exception, which PyTorch raises and catches itself. So tidy up
 # in a `finally` block. You will use this on the sheet to mend BatchNorm.
 #
 # ## Under the hood
@@ -411,7 +437,7 @@ class SinOfExp(torch.autograd.Function):
 
 
 point = torch.linspace(-1, 1, 5, dtype=torch.float64, requires_grad=True)
-assert torch.autograd.gradcheck(SinOfExp.apply, (point, 2.0))
+print("agrees with finite differences:", torch.autograd.gradcheck(SinOfExp.apply, (point, 2.0)))
 assert not SinOfExp.apply(point.detach(), 2.0).requires_grad
 
 # %% [markdown]
@@ -424,8 +450,7 @@ assert not SinOfExp.apply(point.detach(), 2.0).requires_grad
 #
 # ## On a real GPU
 #
-# Measure the peak over forward **and** backward. These are the calls for your own card, where the figures also include
-# the notebook's other tensors and the workspaces of CUDA's libraries.
+# Measure the peak over forward **and** backward, and expect a higher figure than the meter's.
 
 # %%
 for name, run_blocks in {"plain": plain, "a checkpoint per block": in_segments(16)}.items():
@@ -449,4 +474,5 @@ for name, run_blocks in {"plain": plain, "a checkpoint per block": in_segments(1
 # - Have you compared one gradient with the plain run's?
 #
 # **Now practise:** [sheet 06](../exercises/06_checkpointing/ex06_checkpointing.ipynb).
+#
 # **Next:** [07. Large tensors](07_large_tensors.ipynb), for when one sample does not fit.
