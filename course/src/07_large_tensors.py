@@ -5,7 +5,7 @@
 #
 # - compute attention and a language model's loss without ever holding their largest tensors;
 # - remove copies of the weights, by freezing, by LoRA, by stepping during backward and by using the host;
-# - take a 7-billion-parameter model from no card at all to a 16 GB one.
+# - take a 7-billion-parameter model from too large for an 80 GB card to a fit on 16 GB.
 #
 # **Time:** about 35 minutes, and 75 for the sheet. No GPU is needed.
 
@@ -74,6 +74,7 @@ try:
     one_pass(written_out, whole_loss, budget="16MiB")
 except torch.OutOfMemoryError as error:
     print(error)
+    assert "Tried to allocate 16.00 MiB" in str(error)
 
 # %% [markdown]
 # It asked for the whole card in a single tensor. Accumulation cannot split one row, and a checkpoint would only make the
@@ -130,17 +131,19 @@ views.lines(
     title="Fused attention is linear in the length, unless it falls back",
     xlabel="length",
     ylabel="peak of one head, MiB",
+    logx=True,
+    logy=True,
 )
 
 # %% [markdown]
-# It doubles. But mind the 5-D line. The function picks a kernel to suit its arguments, and if none
-# suits, it **silently writes the scores out**. Inputs that are not (batch, heads, length, size) can do that. On a CPU, so
+# It doubles, which on these logarithmic axes is half the slope. But mind the 5-D line. The function picks a kernel to
+# suit its arguments, and if none suits, it **silently writes the scores out**. Inputs that are not (batch, heads, length, size) can do that. On a CPU, so
 # does dropout. A mask that you pass in is itself length x length, so say `is_causal=True` when that is what you mean.
 # Measure, and do not assume.
 #
 # ## The trick inside: pieces, recomputed
 #
-# One day your large tensor will have no fused kernel, so learn the trick itself. Here is a contrastive loss, which scores
+# One day your large tensor will have no fused kernel, so learn the trick itself. Like a contrastive loss, this one scores
 # every row of `a` against every row of `b`. Each row of `a` is independent of the others, so we can take them in pieces.
 #
 # **Predict:** is a loop over pieces enough?
@@ -172,11 +175,14 @@ assert all(torch.allclose(gradient, gradients[0], atol=1e-3) for gradient in gra
 assert pieces.peak > len(a) * len(b) * 4 == 4 * MiB and tiled.peak < whole.peak / 7
 assert pieces.flops == whole.flops < tiled.flops <= 1.5 * whole.flops
 print(f"all at once: {format_bytes(whole.peak)}, of which the matrix itself is 4 MiB")
-views.timelines({"In pieces": pieces, "In pieces, recomputed": tiled})
+views.timelines(
+    {"in pieces": pieces, "in pieces, each in a checkpoint": tiled},
+    title="Pieces add up to the whole matrix, unless they are recomputed",
+)
 
 # %% [markdown]
 # No. The loop shrinks the temporaries, but autograd keeps each piece for backward, and the staircase adds up to the whole
-# matrix again. With a [checkpoint](06_checkpointing.ipynb) round **each piece**, only its small inputs are kept. Memory
+# matrix again. With a [checkpoint](06_checkpointing.ipynb) around **each piece**, only its small inputs are kept. Memory
 # now depends on the piece, and the price is one more matrix product. Whatever makes the large tensor must be *inside* the
 # checkpoint.
 #
@@ -184,14 +190,14 @@ views.timelines({"In pieces": pieces, "In pieces, recomputed": tiled})
 # keys. But partial results can be merged if each comes with the logarithm of its own sum. This is the **online softmax**:
 
 # %%
-scores, values = 100 * torch.randn(8), torch.randn(8)
+scores, values = 100 + torch.randn(8), torch.randn(8)
 halves = list(zip(scores.chunk(2), values.chunk(2), strict=True))
 partial_results = torch.stack([s.softmax(dim=0) @ v for s, v in halves])
 log_sums = torch.stack([s.logsumexp(dim=0) for s, _ in halves])
 
 merged, direct = log_sums.softmax(dim=0) @ partial_results, scores.softmax(dim=0) @ values
-assert torch.allclose(merged, direct, atol=1e-5)
-print(f"merged {merged:.4f}, direct {direct:.4f}")
+assert torch.allclose(merged, direct, atol=1e-4)
+print(f"merged {merged:.3f}, direct {direct:.3f}")
 print(f"exp(100) in float32 is {torch.tensor(100.0).exp()}, so keep the sums as logarithms")
 
 # %% [markdown]
@@ -321,7 +327,10 @@ for handle in handles:
 for p, q in zip(usual.parameters(), eager.parameters(), strict=True):
     assert torch.allclose(p, q, atol=1e-6)
 assert during.peak < 0.65 * after.peak
-views.timelines({"Step after backward": after, "Step during backward": during})
+views.timelines(
+    {"step after backward": after, "step during backward": during},
+    title="A gradient that is used at once need not wait for the others",
+)
 
 # %% [markdown]
 # The same weights come out, and one whole copy has gone. For momentum or Adam, the hook must step a real optimizer that
@@ -348,24 +357,16 @@ for name, run in observed.items():
 assert observed["p.detach().clone()"].peak == 2 * observed["p.detach().cpu()"].peak
 
 # %% [markdown]
-# Three things go wrong with such copies, and none raises an error.
+# Two things go wrong with such copies, and neither raises an error.
 
 # %%
 p = nn.Parameter(torch.ones(4))  # on the host already
 print("a copy with no detach carries a graph:", p.to("cpu", copy=True).requires_grad)
 print(".cpu() of a host tensor is no copy:   ", p.detach().cpu().data_ptr() == p.data_ptr())
 
-ends = {}
-for dtype in (torch.float32, torch.bfloat16):
-    average = torch.ones((), dtype=dtype)
-    for _ in range(1000):
-        average = 0.999 * average + 0.001 * 2.0
-    ends[dtype] = average.item()
-    print(f"an average that moves from 1 towards 2, in {dtype}: {average:.2f}")
-assert ends[torch.bfloat16] == 1 and ends[torch.float32] > 1.6
-
 # %% [markdown]
-# In 16 bits each small update is rounded away, so keep averages in float32.
+# And keep an average in float32, whatever the model's dtype. It moves in tiny steps, and
+# [lesson 05](05_mixed_precision.ipynb) showed that 16 bits round those away.
 #
 # Offloading costs time, because every byte crosses a link that is far slower than the card's own memory. It suits what you
 # touch rarely. Optimizer state can go to the host too, and so can activations, with `torch.autograd.graph.save_on_cpu()`,
@@ -374,7 +375,8 @@ assert ends[torch.bfloat16] == 1 and ends[torch.float32] > 1.6
 # ## All of it, at real size
 #
 # Here is the 7B model of lesson 02 on fake tensors, with one sequence of 4,096 tokens. Each bar adds one remedy to those
-# above it, except that LoRA replaces the step during backward.
+# above it, except that LoRA replaces the step during backward. The weights are in bfloat16 throughout. That is safe once
+# they are frozen, but trained ones lose their smallest updates.
 #
 # **Predict:** how many does it take to reach an 80 GB card?
 
@@ -399,14 +401,14 @@ assert gib[0] > 80 > gib[1] == gib[2] > gib[3] > 24 > 16 > gib[4] > gib[5] > 0.8
 scores = 32 * 32 * 4096**2 * 2  # layers x heads x length x length, at 2 bytes each
 assert scores > ladder["bf16 weights, AdamW"].at_peak.by_role["activations"] / 2
 assert size("7B", **recipe | {"checkpointing": False}).peak > 24 * GiB
-views.sizing.cards(ladder, "7B: from no card at all to a tight fit on 16 GB")
+views.sizing.cards(ladder, "7B: from too large for 80 GB to a tight fit on 16 GB")
 
 # %% [markdown]
 # One, because at this length the scores were most of the activations. Checkpointing then seems to do nothing, since the
 # peak has moved into the optimizer. It pays later: without it, the last bar would not fit on 24 GB.
 #
-# These figures count tensors only, and leave out the CUDA context, workspaces and fragmentation. "Tight" means more than 85% of
-# the card. What remains is the weights themselves. To go lower you must store them in 8 or 4 bits, choose a smaller model, or
+# As in lesson 02, these figures count tensors only, so more than 85% of a card is "tight".
+# What remains is the weights themselves. To go lower you must store them in 8 or 4 bits, choose a smaller model, or
 # [shard](11_sharding.ipynb) them over several cards.
 #
 # **Try it.** Switch to GPT-2, whose vocabulary is large for its width, with a batch of 16. Which one switch saves the most?
@@ -478,4 +480,5 @@ if device.type == "cuda":
 # After each change, compare the gradient with the plain one on a small case, and measure again: the peak has probably moved.
 #
 # **Now practise:** [sheet 07](../exercises/07_large_tensors/ex07_large_tensors.ipynb).
+#
 # **Next:** [08. The allocator](08_allocator.ipynb) explains the memory that is not in any tensor.
