@@ -145,7 +145,7 @@ for size, segment in [(4, 2), (MiB, 2), (MiB + 1, 20), (10 * MiB, 10), (25 * MiB
 # | **reserved** | every segment, used or not | `torch.cuda.memory_reserved()` |
 # | **used** | that, CUDA's own context, other libraries and other processes | `nvidia-smi` |
 #
-# So `nvidia-smi` cannot show you a leak, or that a fix worked. It stays high after tensors die. To read its figure from
+# So `nvidia-smi` cannot tell a leak from a cache, or show that a fix worked. It stays high after tensors die. To read its figure from
 # Python, use the `nvidia-ml-py` package, which imports as `pynvml`. Older guides use GPUtil, which fails to import on a
 # plain Python 3.12.
 
@@ -166,12 +166,12 @@ def used_according_to_nvidia_smi():
 
 def report(moment):
     allocated, reserved = card.allocated // MiB, card.reserved // MiB
-    print(f"{moment:18} model: allocated {allocated:2} MiB, reserved {reserved:2} MiB")
+    print(f"{moment:18} simulated: allocated {allocated:2} MiB, reserved {reserved:2} MiB")
     if device.type == "cuda":
         allocated = torch.cuda.memory_allocated() // MiB
         reserved = torch.cuda.memory_reserved() // MiB
         used = used_according_to_nvidia_smi() // MiB
-        print(f"{'GPU:':>25} allocated {allocated} MiB, reserved {reserved} MiB, used {used} MiB")
+        print(f"{'GPU:':>29} allocated {allocated} MiB, reserved {reserved} MiB, used {used} MiB")
 
 
 card = Allocator()
@@ -194,7 +194,7 @@ report("after empty_cache")
 # It takes three tensors. A large one is freed, and a small one that lives longer moves into its block. Then a slightly
 # larger one comes.
 #
-# **Predict:** on an 80 MiB card, would `empty_cache()` before the last line save this run?
+# **Predict:** on an 80 MiB card, would `empty_cache()` before the last tensor save this run?
 
 # %%
 pinning = [("logits", 40), ("logits", -40), ("state", 4), ("longer logits", 48)]
@@ -235,7 +235,7 @@ views.lines(
 
 # %% [markdown]
 # A batch that is longer than all before it finds the cached blocks just too small. It gets new segments, and the old ones
-# stay. On a real card the curve hits the red line, and the allocator empties its cache and retries. That slows the step,
+# stay. On a real card the curve hits the card's limit, and the allocator empties its cache and retries. That slows the step,
 # and works only until a small tensor is sitting in the wrong place. A rising
 # `torch.cuda.memory_stats()["num_alloc_retries"]` is your early warning.
 #
@@ -264,8 +264,8 @@ assert [name for name, card in endings.items() if card.refused] == ["default"]
 views.allocator.blocks(endings, "The same three tensors: either setting makes room")
 
 # %% [markdown]
-# No recorded trace has tested the model's two settings or its retry. They follow PyTorch's documentation and source, so
-# trust the idea here and measure the result on your own card.
+# Our `Allocator` follows PyTorch's documentation and source for these two settings and for the retry, but no trace from
+# a real GPU has tested them. So trust the idea here, and measure the result on your own card.
 #
 # **Predict:** which of these rescue our opening run? Which will rescue it on a 12 GiB card?
 
@@ -286,7 +286,7 @@ for name, (lengths, settings) in attempts.items():
 assert max(calls, key=calls.get).startswith("max_split")
 views.bars(
     calls,
-    title="Three cures fit in 15 GiB, and max_split_size_mb pays the most for it",
+    title="Three cures fit in 15 GiB, and max_split_size_mb goes to the driver most often",
     xlabel="slow requests to the driver",
     number_format="{:d}",
 )
@@ -315,7 +315,7 @@ views.bars(
 # %%
 def what_if(order="short to long", setting="default", card_GiB=15):
     card, error = train(orders[order], card_GiB * GiB, **cures[setting])
-    verdict = "out of memory" if error else "fits"
+    verdict = "Out of memory" if error else "It fits"
     title = f"{verdict}, after {card.driver_calls} driver requests and {card.retries} retries"
     return views.allocator.blocks({"at the error" if error else "at the end": card}, title)
 
@@ -336,7 +336,7 @@ views.explore(what_if, order=orders, setting=cures, card_GiB=[12, 13, 14, 15, 16
 # | outside | another process, or another library | `nvidia-smi` |
 #
 # The wording has changed over the years. The gaps are called "reserved but unallocated" today, and "cached" in the oldest
-# messages. Between the two came "reserved in total", which **includes** the live tensors. Mind too that the message ends
+# messages. Between the two came "reserved in total", which **includes** the live tensors. Mind too that a real message ends
 # by suggesting an allocator setting whatever the cause.
 #
 # `trainfit.explain` does this arithmetic, as does `trainfit explain train.log` in a terminal.
@@ -426,4 +426,5 @@ else:
 # - Is there an `empty_cache()` in your loop that you can delete?
 #
 # **Now practise:** [sheet 08](../exercises/08_allocator/ex08_allocator.ipynb).
+#
 # **Next:** [09. Data and seeds](09_data_and_seeds.ipynb) turns from memory to what feeds the loop.
