@@ -147,6 +147,8 @@ runs = {"no workers": activity(0), "two workers": activity(2)}
 views.loading.activity(runs, "Workers fill the gaps in which the model waits", tick=0.1)
 
 # %% [markdown]
+# Without workers, the model waits for every batch. With two, it waits only for the first.
+#
 # **Predict:** our digits are already a tensor in memory. Do workers speed them up too?
 
 # %%
@@ -158,8 +160,8 @@ for workers in (0, 2):
 print("With two workers, an epoch is", "slower." if seconds[2] > seconds[0] else "faster.")
 
 # %% [markdown]
-# Print `seconds` to see by how much on your machine. There was no gap to fill, and it takes time to start processes and to
-# send batches between them. So time the loader alone, start with two to four workers, and add more while it helps. Each
+# Expect no gain: `seconds` holds your machine's figures. Reading a tensor leaves no gap to fill, and it takes time to start
+# processes and to send batches between them. So time the loader alone, start with two to four workers, and add more while it helps. Each
 # costs host memory, and keeps `prefetch_factor` batches ready.
 #
 # Workers start anew in every epoch, unless you pass `persistent_workers=True`. Then they keep their own copy of the dataset,
@@ -178,7 +180,7 @@ assert torch.equal(before, after)
 # %% [markdown]
 # The last step is the copy to the GPU. `pin_memory=True` puts batches in host memory that the GPU can read directly, and
 # `non_blocking=True` then lets Python carry on during the copy. Pinning works without workers too, though it is then your
-# own thread that does it.
+# own thread that does it. With no GPU, nothing can be pinned.
 
 # %%
 loader = DataLoader(TensorDataset(pixels, labels), 64, pin_memory=device.type == "cuda")
@@ -189,7 +191,7 @@ x, y = x.to(device, non_blocking=True), y.to(device, non_blocking=True)
 # %% [markdown]
 # ### Why your notebook's dataset fails on a Mac
 #
-# Each worker needs a **copy** of the dataset. On Linux, up to Python 3.13, it is *forked*: it starts as a copy of your whole
+# Each worker needs a **copy** of the dataset. On Linux, up to Python 3.13, a worker is *forked*: it starts as a copy of your whole
 # process. On macOS and Windows it is *spawned*: a new Python starts, and is sent the dataset by `pickle`. Python 3.14 on
 # Linux uses a *fork server*, which needs pickle too. Here is what a new Python makes of our class.
 
@@ -270,7 +272,7 @@ assert first[1, 1] == first[0, 1] + 1 and first[0, 1] != second[0, 1]
 # workers duplicate NumPy's global state. That was mended in 2021.
 #
 # But the loader knows nothing of a generator that your dataset **holds**, or that sits in a module's variable. That is our
-# opening fault. Both workers got a copy of `self.rng` in the same state. Yours never moved, so the next epoch's copies were
+# opening fault. Both workers got a copy of `self.rng` in the same state. The original was never drawn from, so the next epoch's copies were
 # the same again. The simplest cure is to use a global generator.
 
 
@@ -321,7 +323,7 @@ def what_if(noise="held generator", workers=0, persistent=False):
     dataset, init = sources[noise]
     stay = persistent and workers > 0
     epochs = pictures(dataset(), workers, worker_init_fn=init, persistent_workers=stay)
-    return views.loading.repeats(epochs, f"{noise}, {workers} workers")
+    return views.loading.repeats(epochs, f"{noise}, num_workers={workers}")
 
 
 views.explore(what_if, noise=sources, workers=[0, 1, 2, 4], persistent=[False, True])
@@ -421,13 +423,13 @@ def resumed(forget=None):
 plain = train(*build(), epochs=4)[16:]
 gaps = {"nothing forgotten": (resumed() - plain).abs().max().item()}
 for name in ("dropout", "shuffle", "optimizer", "scheduler"):
-    gaps[f"{name} forgotten"] = (resumed(forget=name) - plain).abs().max().item()
+    gaps[f"{name}'s state forgotten"] = (resumed(forget=name) - plain).abs().max().item()
 assert [name for name in gaps if gaps[name] < 1e-3] == ["nothing forgotten"]
 views.bars(
     gaps,
     title="Forget any one thing, and it is another run",
     xlabel="largest gap from the uninterrupted run's loss",
-    number_format="{:.2g}",
+    number_format="{:.2f}",
 )
 
 # %% [markdown]
@@ -505,4 +507,5 @@ torch.use_deterministic_algorithms(False)  # off again, so that you can rerun th
 # - Have you killed a short run, resumed it, and compared?
 #
 # **Now practise:** [sheet 09](../exercises/09_data_and_seeds/ex09_data_and_seeds.ipynb).
+#
 # **Next:** [10. Data parallelism](10_data_parallel.ipynb) shares the batches among several GPUs.
