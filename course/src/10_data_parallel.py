@@ -132,7 +132,7 @@ views.lines(
 )
 
 # %% [markdown]
-# With one process of 64. Data parallelism is [lesson 04](04_accumulation.ipynb)'s accumulation, with the micro-batches
+# With both. Data parallelism is [lesson 04](04_accumulation.ipynb)'s accumulation, with the micro-batches
 # side by side and not one after another. So if you keep the batch *per rank* and add ranks, the effective batch grows,
 # and you have changed the experiment.
 #
@@ -161,7 +161,7 @@ assert 0.5 * big_alone < big_shared < 0.7 * big_alone and small_shared > small_a
 views.roles(usage, "DDP shares out the activations, and nothing else")
 
 # %% [markdown]
-# Only of the activations. Every rank keeps all the weights, gradients and optimizer state. DDP adds **buckets**, a
+# No: only the activations are shared out. Every rank keeps all the weights, gradients and optimizer state. DDP adds **buckets**, a
 # second copy of the gradients packed for sending, so with a small batch the peak *rises*. Passing
 # `gradient_as_bucket_view=True` lets the two share memory. If the model's state is what does not fit, you need
 # [lesson 11](11_sharding.ipynb).
@@ -197,7 +197,7 @@ views.distributed.shares(forgot, "Without set_epoch, every epoch is the first on
 # No. The shuffle depends on the seed and the epoch, and the sampler does not count epochs. Call
 # `sampler.set_epoch(epoch)` before each one.
 #
-# Now look at the red boxes. Two ranks cannot split 21 rows equally, so the sampler **repeats a row**. In training that
+# Now look at the outlined boxes. Two ranks cannot split 21 rows equally, so the sampler **repeats a row**. In training that
 # is harmless and necessary, as you will see when we come to hangs. In validation it counts some rows twice, so your
 # metric changes with the number of GPUs.
 #
@@ -243,10 +243,10 @@ for sizes in ([16, 16], [20, 12], [28, 4]):
     errors[f"{sizes[0]} and {sizes[1]} rows"] = ((got - wanted).norm() / wanted.norm()).item()
 assert errors["16 and 16 rows"] < 1e-4 and errors["28 and 4 rows"] > 0.5
 views.bars(
-    errors,
+    {name: 100 * error for name, error in errors.items()},
     title="DDP's average is right only when the ranks hold equal counts",
-    xlabel="error of the gradient, against one pass over all 32 rows",
-    number_format="{:.0%}",
+    xlabel="error of the gradient, against one pass over all 32 rows, %",
+    number_format="{:.0f}%",
 )
 
 # %% [markdown]
@@ -281,8 +281,8 @@ choices = ["nothing", "backward", "forward and backward"]
 runs = {f"{inside} in no_sync": ranks.run(accumulate, inside)[0] for inside in choices}
 reductions = {name: rank.counts["all_reduce"] for name, rank in runs.items()}
 assert list(reductions.values()) == [4, 4, 1]
-first, _, last = (rank.result for rank in runs.values())
-assert (first - last).norm() < 1e-4 * first.norm()
+first, *others = (rank.result for rank in runs.values())
+assert all((first - other).norm() < 1e-4 * first.norm() for other in others)
 views.bars(
     reductions,
     title="no_sync does nothing unless the forward pass is inside it",
@@ -340,35 +340,34 @@ else:
 # | machines | one | any number |
 #
 # PyTorch recommends DDP even on one machine. With fewer than two GPUs, DataParallel silently calls your model as it
-# is, so its faults first appear on the big machine. The classic one is a packed RNN. We can scatter by hand.
+# is, so its faults first appear on the big machine. The classic one comes with RNNs, whose input is **packed** to leave
+# out the padding, and padded again afterwards. We can scatter and gather by hand.
+#
+# **Predict:** four rows are padded to 10 steps, and each of two replicas gets two rows. What shapes come back?
 
 # %%
-torch.manual_seed(0)
-rnn = nn.GRU(3, 5, batch_first=True)
-sequences, lengths = torch.randn(4, 10, 3), torch.tensor([10, 7, 4, 2])
+sequences, lengths = torch.ones(4, 10, 3), torch.tensor([10, 7, 4, 2])
 
+outputs = []
+for rows, their_lengths in zip(sequences.chunk(2), lengths.chunk(2), strict=True):
+    packed = pack_padded_sequence(rows, their_lengths, batch_first=True)
+    outputs.append(pad_packed_sequence(packed, batch_first=True)[0])
+print("the replicas return", *(tuple(output.shape) for output in outputs))
+assert [output.shape[1] for output in outputs] == [10, 4]
 
-def replica(x, lengths, **options):
-    output, _ = rnn(pack_padded_sequence(x, lengths, batch_first=True))
-    return pad_packed_sequence(output, batch_first=True, **options)[0]
-
-
-scattered = list(zip(sequences.chunk(2), lengths.chunk(2), strict=True))
-for options in ({}, {"total_length": 10}):
-    outputs = [replica(*share, **options) for share in scattered]
-    print(options, [tuple(output.shape) for output in outputs])
-assert torch.allclose(torch.cat(outputs), replica(sequences, lengths), atol=1e-6)
+try:
+    torch.cat(outputs)
+except RuntimeError as error:
+    print("gather:", str(error).partition(". ")[0])
 
 # %% [markdown]
-# Each replica pads to the longest row that *it* was given, and gather cannot join a length of 10 to a length of 4.
-# `total_length` mends that. Three more things bite here:
+# Each replica pads to the longest row that *it* was given, and gather cannot join a length of 10 to a length of 4. The
+# replicas must agree on a length, which is what `pad_packed_sequence`'s `total_length` is for. DDP gathers no outputs, so
+# it never has this fault.
 #
-# - Scatter moves every tensor argument to a GPU, but packing wants its lengths on the host.
-# - Packing wants the longest row first, unless you pass `enforce_sorted=False`.
-# - Time-major input, of shape (time, rows, features), needs `DataParallel(model, dim=1)`. That cuts *every* tensor
-#   along dimension 1, so the lengths need the shape (1, rows).
-#
-# DDP gathers no outputs, and has none of these troubles.
+# Time-major input, of shape (time, rows, features), needs `DataParallel(model, dim=1)`. That cuts *every* tensor along
+# dimension 1, so the lengths need the shape (1, rows). You will repair such a model on the sheet. Read the options of
+# both packing functions first: the old rule that you must sort the rows by length is now only a default.
 #
 # ## On real GPUs: torchrun
 #
@@ -420,4 +419,5 @@ for rank in ranks.run(report, meter=measure):
 # - Have you compared one update on two ranks with one process's?
 #
 # **Now practise:** [sheet 10](../exercises/10_data_parallel/ex10_data_parallel.ipynb).
+#
 # **Next:** [11. Sharding](11_sharding.ipynb), for when the model itself does not fit.
