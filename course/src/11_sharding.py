@@ -12,6 +12,7 @@
 
 # %%
 import tempfile
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -133,7 +134,7 @@ assert all(abs(run.result - runs["DDP"].result) < 1e-3 for run in runs.values())
 assert runs["fully_shard"].peak < CARD < runs["ZeRO stage 1"].peak < runs["DDP"].peak
 views.roles(
     {name: run.usage for name, run in runs.items()},
-    "The same training three ways: what one of two ranks holds",
+    "What one of two ranks holds: each stage of sharding takes more away",
     budget=CARD,
 )
 
@@ -153,8 +154,9 @@ views.roles(
 one_unit = ranks.run(train, lambda model: sharded(model, lambda root: [root]), meter=measure)[0]
 assert one_unit.peak > CARD > runs["fully_shard"].peak
 views.timelines(
-    {"The root alone": one_unit.usage, "A unit for each block": runs["fully_shard"].usage},
+    {"the root alone": one_unit.usage, "a unit for each block": runs["fully_shard"].usage},
     budget=CARD,
+    title="One large unit brings the whole model back, in every pass",
 )
 
 # %% [markdown]
@@ -162,7 +164,7 @@ views.timelines(
 # for sending them on top. On the right the same happens a block at a time, in small teeth. A rank's peak is its
 # shards, plus a few whole units, plus its activations. Sharding does nothing for that last term.
 #
-# Both timelines begin by building the whole model. If even that does not fit, build it under
+# Both timelines begin with the whole model, before it is sharded. If even that does not fit, build it under
 # `with torch.device("meta"):`, shard it, call `model.to_empty(device=...)`, and then initialise or load it.
 #
 # ## The price is traffic
@@ -194,17 +196,21 @@ for name in ("DDP", "fully_shard"):
 #
 # ## At real sizes
 #
-# The table's formulas match what our ranks held, so we can use them on a model that we cannot run. They leave out
+# The table's formulas match what our ranks held in all three runs, so we can use them on a model that we cannot run. They leave out
 # activations and temporaries.
 
 
 # %%
-def what_if(billions=7, cards=8, card_GiB=24):
+def what_if(billions=7, cards=2, card_GiB=24):
     each = {"DDP": 16, "stage 1": 8 + 8 / cards, "stage 2": 4 + 12 / cards, "stage 3": 16 / cards}
+    gib = {name: size * billions * 1e9 / 2**30 for name, size in each.items()}
+    first = next((name for name in gib if gib[name] <= card_GiB), None)
+    verdict = f"{first} is the first to fit" if first else "nothing fits"
     return views.bars(
-        {name: size * billions * 1e9 / 2**30 for name, size in each.items()},
-        title=f"{billions} billion parameters with AdamW, on {cards} cards",
-        xlabel="GiB of weights, gradients and moments on each card",
+        gib,
+        title=f"{billions} billion parameters on {cards} cards: {verdict}",
+        xlabel="GiB of weights, gradients and AdamW's moments on each card",
+        number_format="{:,.1f}",
         level=(f"{card_GiB} GiB card", card_GiB),
     )
 
@@ -213,14 +219,14 @@ state = ("parameters", "gradients", "optimizer state")
 for name, per_parameter in {"DDP": 16, "ZeRO stage 1": 8 + 8 / 2, "fully_shard": 16 / 2}.items():
     held = sum(runs[name].usage.at_peak.by_role[role] for role in state)
     assert abs(held / (weights / 4) / per_parameter - 1) < 0.05  # the formulas match our runs
-what_if()
+what_if(cards=8)
 
 # %% [markdown]
 # **Try it.** What is the fewest 24 GiB cards that could hold this model? Why can no number of them save stage 1?
 
 # %%
 views.explore(
-    what_if, billions=[1, 3, 7, 13, 70], cards=[2, 4, 8, 16, 64], card_GiB=[16, 24, 40, 80]
+    what_if, billions=[1, 3, 7, 13, 70], cards=[2, 3, 4, 5, 6, 8, 16, 64], card_GiB=[16, 24, 40, 80]
 )
 
 # %% [markdown]
@@ -234,23 +240,37 @@ views.explore(
 
 
 # %%
-def look_inside(folder):
+def look_inside():
     model, _ = sharded(deep_mlp(width=64, depth=1))
     my_loss(model).backward()
     gradients = [p.grad for p in model.parameters()]
     local = nn.utils.get_total_norm([g.to_local() for g in gradients]).item()
     whole = nn.utils.get_total_norm(gradients).full_tensor().item()
-    weight = model[0].weight
-    print(
-        f"a {tuple(weight.shape)} weight, of which I hold {tuple(weight.to_local().shape)};",
-        end=" ",
-    )
-    print(f"gradient norm {whole:.3f}, of my shards {local:.3f}")
-    dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
+    shape, mine = tuple(gradients[0].shape), tuple(gradients[0].to_local().shape)
+    print(f"I hold {mine} of {shape}. The gradient's norm is {whole:.3f}, my shards' {local:.3f}")
     return local, whole
 
 
-def load_again(folder):
+(first, whole), (second, _) = (rank.result for rank in ranks.run(look_inside))
+assert abs(first**2 + second**2 - whole**2) < 1e-3 * whole**2
+
+# %% [markdown]
+# It cannot. Each local norm is too small, so clipping by it clips too little. Where the ranks' norms differ, it changes
+# the gradient's direction as well. Functions that are given the DTensors themselves do the communication for you.
+#
+# ### Saving them
+#
+# Use `torch.distributed.checkpoint`, or **DCP**. Every rank calls `dcp.save` and writes its own shards, and any number of
+# ranks can load them.
+
+
+# %%
+def save(folder):
+    model, _ = sharded(deep_mlp(width=64, depth=1))
+    dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
+
+
+def load(folder):
     model, optimizer = sharded(deep_mlp(width=64, depth=1))
     nn.init.zeros_(model[0].weight)
     dcp.load({"model": model.state_dict()}, checkpoint_id=folder)
@@ -258,26 +278,23 @@ def load_again(folder):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    (first, whole), (second, _) = (rank.result for rank in ranks.run(look_inside, folder))
-    loaded, moments = ranks.run(load_again, folder, size=3)[0].result
-assert abs(first**2 + second**2 - whole**2) < 1e-3 * whole**2
+    ranks.run(save, folder)
+    loaded, moments = ranks.run(load, folder, size=3)[0].result
 assert torch.equal(loaded, deep_mlp(width=64, depth=1)[0].weight.cpu()) and moments == {}
 print("saved by two ranks, loaded by three. A new optimizer's state:", moments)
 
 # %% [markdown]
-# It cannot. Each local norm is too small, so clipping by it clips too little. Where the ranks' norms differ, it turns
-# the gradient as well. Functions that are given the DTensors themselves do the communication for you.
-#
-# That cell also saved the model with `torch.distributed.checkpoint`, or **DCP**. Every rank calls `dcp.save` and writes
-# its own shards, and any number of ranks can load them. But `dcp.load` works *in place*: it fills the tensors that you
-# hand it, and ignores the rest of the checkpoint. A new optimizer has no moments yet, so its `state_dict()` loads
-# nothing, in silence. Two functions in `torch.distributed.checkpoint.state_dict` are made for this:
+# `dcp.load` works *in place*: it fills the tensors that you hand it, and ignores the rest of the checkpoint. A new
+# optimizer has no moments yet, so its `state_dict()` loads nothing, in silence. Two functions in
+# `torch.distributed.checkpoint.state_dict` are made for this:
 #
 # - `get_state_dict(model, optimizer)` returns the model's state and the optimizer's, creating the moments if need be;
 # - `set_state_dict(model, optimizer, model_state_dict=..., optim_state_dict=...)` puts loaded ones back.
 #
 # The moments are created by a step on zero gradients, which AdamW counts. So on a new optimizer, call
 # `get_state_dict` only when you are about to load.
+#
+# ### The older FSDP
 #
 # Older code uses the wrapper class now called FSDP1. Its `FULL_SHARD` is stage 3, and `SHARD_GRAD_OP` stage 2. It
 # shards one flat vector per unit, and you must clip with its own `clip_grad_norm_` method. Prefer `fully_shard`.
@@ -367,16 +384,18 @@ wanted = model[0].weight.grad
 for both in stages.values():
     assert (both[0]["gradient"] - wanted).norm() < 1e-3 * wanted.norm()
 
+for name, most in {"GPipe": 6, "1F1B": 2}.items():
+    assert max(accumulate(1 if kind == "F" else -1 for kind in orders[name][0])) == most
+
 first_stage = {name: stages[name][0]["usage"] for name in ("GPipe", "1F1B")}
 assert first_stage["1F1B"].peak < 0.65 * first_stage["GPipe"].peak
-views.timelines({f"Stage 0, {name}": usage for name, usage in first_stage.items()})
+views.timelines(first_stage, title="On stage 0, 1F1B holds two micro-batches where GPipe holds six")
 
 # %% [markdown]
 # GPipe holds the activations of all six micro-batches: it is the staircase of [lesson 04](04_accumulation.ipynb).
 # 1F1B holds at most as many as there are stages. Both gave the single process's gradient, because the schedule
-# divides by the number of micro-batches for you. That is right for a *mean* loss over equal pieces. A middle stage,
-# if you have one, calls `schedule.step()` with nothing. Only the last stage calls `loss_fn`, but give it to them all:
-# a schedule without one runs no backward.
+# divides by the number of micro-batches for you. That is right for a *mean* loss over equal pieces. Only the last
+# stage calls `loss_fn`, but give it to them all: a schedule without one runs no backward.
 #
 # ## Splitting one layer
 #
@@ -399,7 +418,7 @@ assert ranks.run(split_layers)[0].counts["all_reduce"] == 1
 
 # %% [markdown]
 # That is a collective in every block of every pass, so keep it within one machine. The largest runs combine all three
-# kinds of splitting. You should take the first row here that fits:
+# kinds of splitting. Take the first row here that describes your trouble:
 #
 # | what does not fit | use |
 # |---|---|
@@ -436,4 +455,5 @@ for rank in ranks.run(report, meter=lambda: measure(CARD)):
 # - Have you compared one update with a single process's?
 #
 # **Now practise:** [sheet 11](../exercises/11_sharding/ex11_sharding.ipynb).
+#
 # **Next:** [12. Tuning](12_tuning.ipynb) spends your GPUs on choosing hyperparameters.
