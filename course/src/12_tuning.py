@@ -110,7 +110,7 @@ views.lines(
 
 # %% [markdown]
 # Little more than one of its five powers of ten. We will call 0.05 to 1 the *good band*. Outside it the model soon learns next
-# to nothing, so tuning is a matter of small gains only once the learning rate is about right. Tune that first.
+# to nothing, so tune the learning rate first. Most other hyperparameters give small gains, and only after that.
 #
 # The axis is logarithmic because a learning rate acts by ratios: 0.001 is to 0.01 what 0.1 is to 1. A uniform draw between
 # 0.0001 and 10 lands above 1 nine times in ten. Draw the **exponent** uniformly instead, and each power of ten gets the
@@ -136,7 +136,9 @@ searches = {
     "Random, log scale": [draw() for _ in range(16)],
 }
 assert sum(rng.uniform(1e-4, 10) > 1 for _ in range(10_000)) in range(8_800, 9_200)
-views.tuning.coverage(searches, GOOD)
+good = [{c["lr"] for c in each if GOOD[0] <= c["lr"] <= GOOD[1]} for each in searches.values()]
+assert len(good[2]) > max(len(good[0]), len(good[1]))
+views.tuning.coverage(searches, GOOD, "Random search on a log scale tries the most good rates")
 
 # %% [markdown]
 # The grid pays for 16 trials and learns about four learning rates. If weight decay matters little, three quarters of it is
@@ -205,10 +207,8 @@ ranking = sorted(range(27), key=lambda index: score(index, 27))
 def what_if(first_rung=1, eta=3):
     reached = replay(first_rung, eta)
     winner = min((i for i in range(27) if reached[i] == 27), key=ranking.index)
-    title = (
-        f"{sum(reached)} epochs, not {27 * 27}, find number {ranking.index(winner) + 1} of 27 "
-        f"(loss {score(winner, 27):.3f}, best {score(ranking[0], 27):.3f})"
-    )
+    place = ranking.index(winner) + 1
+    title = f"Halving pays for {sum(reached)} of {27 * 27} epochs. Its winner ranks {place} of 27"
     return views.tuning.halving(curves, reached, title, winner)
 
 
@@ -217,8 +217,8 @@ assert replay().index(27) in ranking[:9]
 what_if()
 
 # %% [markdown]
-# A ninth of the cost, including the winner's run to the end. That sum holds only if a survivor **resumes** from its checkpoint: going from 3 epochs to 9 then costs
-# 6, not 9.
+# A ninth of the cost, including the winner's run to the end. That sum holds only if a survivor **resumes** from its
+# checkpoint: going from 3 epochs to 9 then costs 6, not 9.
 #
 # The risk is in the curves that cross. A low learning rate starts slowly and may finish best, and an early rung cuts it.
 #
@@ -241,6 +241,11 @@ diverged = trial({"lr": 1e6, "weight_decay": 1e-3}, epochs=3)[-1]
 assert math.isnan(min([diverged, 0.3, 0.1]))
 print("min:", min([diverged, 0.3, 0.1]), "  sorted:", sorted([0.3, diverged, 0.1]))
 
+# %% [markdown]
+# The NaN. Every comparison with it is false, so a NaN that comes first is never beaten, and one in the middle breaks a
+# sort. That is why `score` turned it into infinity. Now a config that is too wide for its card:
+
+# %%
 try:
     with measure("4MiB"):
         trial({"lr": 0.1, "width": 8192})
@@ -248,10 +253,7 @@ except torch.OutOfMemoryError as error:
     print(error)
 
 # %% [markdown]
-# Every comparison with NaN is false, so a NaN that comes first is never beaten, and one in the middle breaks a sort. That is
-# why `score` turned it into infinity.
-#
-# Running out of memory is different. It says nothing about the config's quality, and if you score it as bad, your search is
+# That says nothing about the config's quality, and if you score it as bad, your search is
 # biased against large models. Try the same config again with a smaller micro-batch, which
 # [lesson 04](04_accumulation.ipynb) showed is the same experiment. Retry *after* the `except` block and keep no exception,
 # because its traceback holds the dead trial's tensors ([lesson 03](03_out_of_memory.ipynb)). Catch
@@ -298,7 +300,7 @@ if find_spec("optuna"):
     assert sum(GOOD[0] < lr < GOOD[1] for lr in chosen[-20:]) > 20 * math.log10(20) / 5
     print(f"best loss {study.best_value:.3f} at lr {study.best_params['lr']:.3f}")
     print(f"{spent} epochs spent, of the {40 * 27} that 40 whole trials would take")
-    title = "After a random start, the sampler gathers round the good band"
+    title = "After a random start, the sampler gathers around the good band"
     display(views.tuning.study(chosen, finished, GOOD, title))
 else:
     print(INSTALL)
@@ -314,7 +316,7 @@ else:
 #
 # A plain `ray.init()` asks cloud metadata addresses where it is running, even with usage statistics off.
 # `local_ray.started` runs a private Ray that talks only to itself, and stops it afterwards. Import `ray` inside its block.
-# This cell takes about twenty seconds, nearly all of it in starting processes.
+# This is the lesson's slowest cell, because Ray has several processes to start.
 
 
 # %%
@@ -427,4 +429,5 @@ assert meter.current == 0
 # - Was the test set used only after the choice was made?
 #
 # **Now practise:** [sheet 12](../exercises/12_tuning/ex12_tuning.ipynb).
+#
 # **Next:** [13. Capstone](13_capstone.ipynb) puts the whole course to work on one broken training run.
