@@ -39,9 +39,8 @@ CARD = 6 * 2**20
 
 def batch(step):
     """Each step has its own passages from Python's reference manual, and the characters that follow."""
-    starts = torch.randint(
-        len(data) - CONTEXT, (ROWS, 1), generator=torch.Generator().manual_seed(step)
-    )
+    generator = torch.Generator().manual_seed(step)
+    starts = torch.randint(len(data) - CONTEXT, (ROWS, 1), generator=generator)
     passages = data[starts + torch.arange(CONTEXT + 1)].long().to(trainfit.device())
     return passages[:, :-1], passages[:, 1:]
 
@@ -150,7 +149,7 @@ def adamw(model):
 
 
 @torch.no_grad()
-def write(model, prompt="The value of the ", length=140):
+def write(model, prompt="The value of the ", length=80):
     tokens, rng = [ord(c) - ord(" ") for c in prompt], torch.Generator().manual_seed(0)
     for _ in range(length):
         logits = model(torch.tensor([tokens[-CONTEXT:]], device=device))[0, -1].cpu()
@@ -196,11 +195,10 @@ def invariants(model):
     tokens, targets = (part[:4] for part in batch(0))
     loss = loss_of(model, tokens, targets)
     loss.backward()
+    gradients = [p.grad for p in model.parameters()]
     return {
         "starts by guessing": abs(loss.item() - math.log(CHARACTERS)) < 0.5,
-        "all parameters learn": all(
-            p.grad is not None and p.grad.any() for p in model.parameters()
-        ),
+        "all parameters learn": all(g is not None and g.any() for g in gradients),
         "rows are independent": torch.allclose(model(tokens)[:1], model(tokens[:1]), atol=1e-4),
         "cannot see ahead": max(reach(model, model.head)[5:]) < 1e-4,
     }
@@ -212,7 +210,7 @@ assert [name for name, holds in verdicts.items() if not holds] == ["cannot see a
 verdicts
 
 # %% [markdown]
-# The model sees the answer. Attention's mask is the obvious suspect, but do not guess. **Bisect**: apply the same test to each
+# The model sees the answer. Attention's mask is the obvious suspect, but do not guess. **Narrow it down**: apply the same test to each
 # layer in turn, and find the first that fails.
 
 # %%
@@ -233,7 +231,9 @@ views.lines(
 
 # %%
 CAUSAL = (4, 0)
-assert all(invariants(Writer(CAUSAL)).values())
+verdicts = invariants(Writer(CAUSAL))
+assert all(verdicts.values())
+verdicts
 
 # %% [markdown]
 # ## 3. Freeze an oracle, and set the gates
@@ -249,7 +249,7 @@ assert all(invariants(Writer(CAUSAL)).values())
 # | resume | a stopped and resumed run equals an uninterrupted one |
 # | ranks | two ranks get the oracle's gradient, with one synchronisation per update |
 #
-# No gate looks at the loss. You have just seen a fault make it better.
+# No gate asks for a low loss. You have just seen a fault lower it.
 
 
 # %%
@@ -286,6 +286,9 @@ def gates(gradient, meter):
 # %%
 print(oracle)
 
+assert oracle.by_role["activations"] > oracle.peak / 2
+assert "softmax" in str(next(iter(oracle.by_line)))
+
 # %% [markdown]
 # The role chooses the remedy.
 #
@@ -300,7 +303,7 @@ print(oracle)
 #
 # Ours is activations, and the largest line is the attention matrix. Here are five candidates.
 #
-# **Predict:** which of them pass all three gates?
+# **Predict:** which of them pass the first three gates?
 
 
 # %%
@@ -325,7 +328,7 @@ meters = {"the oracle": oracle} | {name: meter for name, (_, meter) in attempts.
 views.roles(meters, "Two fit the card, and only the last keeps the gradient too", budget=CARD)
 
 # %% [markdown]
-# The first fits, by training a different model. The third left out `is_causal=True`, and so lets the future back in. Both run
+# The first fits, by learning a different task. The third left out `is_causal=True`, and so lets the future back in. Both run
 # without a murmur, and the gradient gate caught both at once. That is why you change **one thing at a time** and run every gate
 # after it: when one fails, you know which change to blame.
 #
@@ -432,8 +435,8 @@ for rank in ranks.run(on_each_rank, size=2):
 #
 # ## 7. The real run
 #
-# All five gates pass. Put two whole updates on the card, because Adam's state exists only from the first step onwards. On a GPU,
-# confirm with CUDA's own count. Then let it train.
+# All five gates pass. Run two whole updates on the card, so that Adam's state is counted. On a GPU, confirm
+# with CUDA's own count. Then let it train.
 
 # %%
 if device.type == "cuda":
@@ -456,11 +459,11 @@ views.lines(
     title="The honest run has the higher loss",
     xlabel="update",
     ylabel="training loss",
-    level=("knowing only how\ncommon each character is", by_frequency),
+    level=("knowing only how common each character is", by_frequency),
 )
 
 # %% [markdown]
-# After a few seconds of training it is no author, but those are words from the manual, and it earned them.
+# After so little training it is no author, but most of those are words from the manual, and it earned them.
 #
 # ## 8. Write it down
 #
@@ -487,4 +490,5 @@ views.lines(
 # - Does your note say which earlier results are now in doubt?
 #
 # **Now practise:** [sheet 13](../exercises/13_capstone/ex13_capstone.ipynb) is a rescue of your own.
+#
 # **Next:** your own script. `trainfit doctor train.py` runs it, and names the silent mistakes that it can see.
