@@ -11,7 +11,11 @@ from typing import NamedTuple
 
 _LIBRARY_ROOTS = tuple(
     os.path.normcase(os.path.join(root, ""))
-    for root in (sysconfig.get_path("stdlib"), os.path.dirname(__file__))
+    for root in (
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
+        os.path.dirname(__file__),
+    )
 )
 _GENERATED = ("<frozen", "<string>", "<eval_with_key", "<decorator-gen")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")

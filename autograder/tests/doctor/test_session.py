@@ -144,3 +144,10 @@ def test_the_advice_follows_what_fills_the_peak():
 def test_the_name_is_the_function_whatever_was_imported():
     importlib.import_module("trainfit.cli.doctor")
     assert trainfit.doctor is importlib.import_module("trainfit.checkup").doctor
+
+
+def test_a_schedulers_warning_points_at_the_users_line():
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    with pytest.warns(UserWarning, match="before `optimizer.step") as caught, trainfit.doctor():
+        torch.optim.lr_scheduler.StepLR(optimizer, 1).step()
+    assert caught[0].filename == __file__

@@ -75,7 +75,11 @@ class Backwards:
         if step:
             received |= step.live
         finite = all(math.isfinite(change.after) for change in changes)
-        self._watch.emit(describe(site, received, finite=finite, in_closure=steps_running() > 0))
+        backward = describe(site, received, finite=finite, in_closure=steps_running() > 0)
+        for one in backward.passes:
+            if one.early and one.weights is None:
+                one.weights = self._ledger.fingerprint(received)
+        self._watch.emit(backward)
         self._graphs.after_backward(received)
         self._gradients.computed(received)
         if step:

@@ -70,6 +70,7 @@ class Scheduler:
     horizon: int | None  # the number of its own steps that it was sized for, if it says
     made_at: Site | None
     period: int | None  # its steps between decays, or up to the last of its milestones
+    numbers: frozenset[float]  # that the user's own function for it reads
 
 
 @dataclass(eq=False, slots=True)
@@ -104,6 +105,7 @@ class Pass:
     exhausted: bool = False
     backwards: int = 0  # that came next after one of its batches
     optimizer: Optimizer | None = None  # the first to step after those
+    weights: int | None = None  # a checksum of what its first backward reached
     draws: dict[int, tuple[Draw, ...]] = field(default_factory=dict)  # by worker
     own_draws: tuple[Draw, ...] = ()  # for its first batch, where it has no workers
     rows: dict[int, list[int]] = field(default_factory=dict)  # hashes of the first, by worker

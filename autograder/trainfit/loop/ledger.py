@@ -158,6 +158,10 @@ class Ledger:
             self._witnesses = {}
         return moved
 
+    def fingerprint(self, among: Parameters) -> int | None:
+        values = frozenset(map(self._values, among)) - {None}
+        return hash(values) if values else None
+
     def _values(self, parameter: Parameter) -> int | None:
         entry = self._entries.get(parameter)
         tensor = entry.tensor() if entry else None

@@ -1,17 +1,23 @@
 """Tell of each learning-rate scheduler's steps, and of what it was sized for."""
 
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from itertools import islice
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
+from trainfit.callsite import frames
 from trainfit.loop import _torch, events
+from trainfit.loop.generators import variables
 from trainfit.loop.identity import IdentityMap
 from trainfit.loop.optimizers import Optimizers
 from trainfit.loop.watch import Original, Watch, here
-from trainfit.patching import wrapped
+from trainfit.patching import replaced, wrapped
 
 
 def _classes_with_own_step(base: type = LRScheduler) -> Iterator[type]:
@@ -51,6 +57,32 @@ def _period(scheduler: LRScheduler) -> int | None:
     return None
 
 
+def _numbers_read(scheduler: LRScheduler) -> frozenset[float]:
+    """The variables that a LambdaLR's function reads, if it reads nothing but numbers."""
+    function = getattr(scheduler, "lr_lambdas", [None])[0]
+    if type(function) is not FunctionType:
+        return frozenset()
+    values = [value for _, value in variables(function) if not isinstance(value, ModuleType)]
+    plain = all(type(value) in (int, float) for value in values)
+    return frozenset(values if plain else ())
+
+
+class _WarningsAtTheUsersLine:
+    """Stands in for the `warnings` module. A scheduler's would point at the recorder's wrapper."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(warnings, name)
+
+    def warn(self, *args: Any, stacklevel: int = 1, **kwargs: Any) -> None:
+        levels = (
+            level
+            for level, frame in enumerate(frames(sys._getframe(1)), start=2)
+            if not frame.f_globals.get("__name__", "").startswith("trainfit.")
+        )
+        kwargs["stacklevel"] = next(islice(levels, stacklevel - 1, None), stacklevel)
+        warnings.warn(*args, **kwargs)
+
+
 class Schedulers:
     def __init__(self, watch: Watch, optimizers: Optimizers) -> None:
         self._watch, self._optimizers = watch, optimizers
@@ -58,6 +90,7 @@ class Schedulers:
         self._made_at: IdentityMap[events.Site] = IdentityMap()
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
+        yield replaced(lr_scheduler, "warnings", _WarningsAtTheUsersLine())
         yield _torch.around_scheduler_start(self._watch.when_on(self._start))
         for kind in dict.fromkeys(_classes_with_own_step()):
             yield wrapped(kind, "step", self._watch.when_on(self._step))
@@ -86,6 +119,7 @@ class Schedulers:
                 _horizon(scheduler),
                 self._made_at.get(scheduler),
                 _period(scheduler),
+                _numbers_read(scheduler),
             ),
         )
         position = getattr(scheduler, "last_epoch", 0)

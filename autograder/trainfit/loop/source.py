@@ -18,6 +18,7 @@ _HELD_OUT = re.compile(
 )
 _SCORED = re.compile(r"(?<![a-z])(loss|losses|acc|accuracy|correct|metrics?)(?![a-z])")
 _DROPOUT = re.compile(r"(F|.*functional)\.dropout(\dd)?")
+_RESTARTS = re.compile(r"load|reset|init|restore|\.(apply|copy_)$")
 _SHUFFLES = re.compile(r"\b(randperm|permutation|shuffle|randint|choice|sample)\(")
 
 
@@ -171,6 +172,8 @@ def seeded_before_shuffling(site: Site, optimizer: Site) -> Site | None:
     header = batches.iter if isinstance(batches, ast.For) else batches.test
     end = header.end_lineno if inner_line.function == line.function else line.number
     calls = [n for n in ast.walk(epochs) if isinstance(n, ast.Call) and n.lineno <= (end or 0)]
+    if any(_RESTARTS.search(ast.unparse(call.func)) for call in calls):
+        return None
     for seeding in calls:
         later = [ast.unparse(call) for call in calls if call.lineno > seeding.lineno]
         if "seed" in ast.unparse(seeding.func) and any(map(_SHUFFLES.search, later)):

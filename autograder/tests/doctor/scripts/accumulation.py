@@ -7,7 +7,7 @@ from torch.utils.data import (
     DataLoader,
 )
 
-from .common import DATA, X, Y, batches, script, setup, update
+from .common import DATA, X, Y, batches, epochs, script, setup, update
 
 
 @script
@@ -112,7 +112,7 @@ def backward_for_the_last_piece_only():
     model, optimizer = setup()
     for _ in range(3):
         for x, y in batches(4):
-            loss = F.cross_entropy(model(x), y) / 4  # ?graphs-built-in-validation
+            loss = F.cross_entropy(model(x), y) / 4
         optimizer.zero_grad()
         loss.backward()  # !micro-batches-without-backward
         optimizer.step()
@@ -124,3 +124,11 @@ def only_the_hardest_piece_trains():
     for _ in range(3):
         losses = [F.cross_entropy(model(x), y) for x, y in batches(2)]
         update(optimizer, max(losses))
+
+
+@script
+def gradients_summed_after_training():
+    model = epochs(batches(2))
+    model.zero_grad()
+    for x, y in batches(4):
+        F.cross_entropy(model(x), y).backward()

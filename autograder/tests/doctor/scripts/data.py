@@ -183,3 +183,25 @@ def fixed_order_with_a_random_mask_seeded_by_epoch():
         for x, y in batches(5):
             logits = model(x)[:, torch.randperm(3)]
             update(optimizer, F.cross_entropy(logits, y))
+
+
+@script
+def trials_that_share_an_optimizer():
+    model, optimizer = setup()
+    start = copy.deepcopy(model.state_dict())
+    for _ in range(3):
+        torch.manual_seed(0)
+        model.load_state_dict(start)
+        for x, y in DataLoader(DATA, 8, shuffle=True):
+            update(optimizer, F.cross_entropy(model(x), y))
+
+
+@script
+def trials_shuffled_by_hand():
+    model, optimizer = setup()
+    for _ in range(3):
+        torch.manual_seed(0)
+        for layer in (model[0], model[2]):
+            layer.reset_parameters()
+        for rows in torch.randperm(len(X)).split(8):
+            update(optimizer, F.cross_entropy(model(X[rows]), Y[rows]))

@@ -159,3 +159,49 @@ def steps_inside_backward_and_never_clears():
         p.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
     for x, y in batches():
         F.cross_entropy(model(x), y).backward()  # !gradients-never-cleared
+
+
+@script
+def generator_fills_the_discriminators_gradients():
+    (generator, first), (discriminator, second) = setup(), setup()
+    for x, _ in batches(3):
+        fake = F.pad(generator(x), (0, 1))
+        discriminator(x).sum().backward()
+        discriminator(fake.detach()).sum().neg().backward()
+        second.step()
+        second.zero_grad()
+        discriminator(fake).sum().backward()  # ?gradients-never-cleared
+        first.step()
+        first.zero_grad()
+
+
+@script
+def two_optimizers_on_two_clocks():
+    model = mlp()
+    body, head = SGD(model[0].parameters(), 0.1), SGD(model[2].parameters(), 0.1)
+    for i, (x, y) in enumerate(batches(8)):
+        (F.cross_entropy(model(x), y) / 2).backward()
+        for optimizer in (head, body)[: 1 + i % 2]:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@script
+def momentum_kept_in_the_gradients():
+    model, optimizer = setup()
+    for x, y in batches(4):
+        F.cross_entropy(model(x), y).backward()  # ?gradients-never-cleared
+        optimizer.step()
+        for p in model.parameters():
+            p.grad *= 0.9
+
+
+@script
+def clipped_by_hand_after_the_step():
+    model, optimizer = setup()
+    for x, y in batches(4):
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()  # ?clipping-has-no-effect
+        for p in model.parameters():
+            p.grad *= 0.1
+        optimizer.zero_grad()

@@ -198,3 +198,14 @@ def rollouts_on_one_hot_states():
             actions = policy(states).argmax(1)  # ?validation-in-train-mode
         for _ in range(3):
             update(optimizer, F.cross_entropy(policy(states), actions))
+
+
+@script
+def validated_with_dropout_and_graphs():
+    model, optimizer = setup(nn.Dropout())
+    val_batches = batches(2)
+    for _ in range(2):
+        for x, y in batches(3):
+            update(optimizer, F.cross_entropy(model(x), y))
+        for x, _ in val_batches:
+            model(x).sum().item()  # !graphs-built-in-validation !validation-in-train-mode

@@ -109,3 +109,26 @@ def full_batch_decay_in_each_of_several_runs():
         for _ in range(30):
             update(optimizer, F.cross_entropy(model(X), Y))
             scheduler.step()
+
+
+@script
+def own_function_sized_in_updates():
+    model, optimizer = setup()
+    total = 40
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total)
+    for _ in range(4):
+        for x, y in batches(10):
+            update(optimizer, F.cross_entropy(model(x), y))
+        scheduler.step()  # !scheduler-too-slow
+
+
+@script
+def own_function_that_converts_epochs():
+    data, total, each = batches(10), 40, 10
+    for rate in (lambda e: 1 - 0.1 * e * each / total, lambda e: 1 - 0.1 * e * len(data) / total):
+        model, optimizer = setup()
+        scheduler = lr_scheduler.LambdaLR(optimizer, rate)
+        for _ in range(4):
+            for x, y in data:
+                update(optimizer, F.cross_entropy(model(x), y))
+            scheduler.step()

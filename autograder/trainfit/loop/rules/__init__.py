@@ -20,6 +20,7 @@ RULES: tuple[type[Rule], ...] = (
     parameters.OptimizerNeverSteps,
     clearing.GradientsClearedBeforeStep,
     clearing.GradientsNeverCleared,
+    clearing.GradientsFromAnotherLoss,
     accumulation.MicroBatchesDiscarded,
     accumulation.BackwardOutsideTheLoop,
     accumulation.MeanOfMeans,

@@ -70,6 +70,7 @@ class _WindowRule(Rule):
     def __init__(self) -> None:
         super().__init__()
         self.open: Recent[Site, Window] = Recent(Window)
+        self.any_step = False
 
     def on_backward(self, event: events.Backward) -> None:
         if not event.received:
@@ -97,6 +98,7 @@ class _WindowRule(Rule):
             window.spoiled = True
 
     def on_step(self, event: events.Step) -> None:
+        self.any_step = True
         for site in [site for site, window in self.open.items() if window.parameters & event.live]:
             self.stepped(site, self.open.pop(site))
 
@@ -283,7 +285,10 @@ class MeansNotDivided(_WindowRule):
                 certain=False,
             )
 
-    left = stepped
+    def left(self, site: Site, window: Window) -> None:
+        # Where an optimizer is at work, a sum that it never takes is for something else.
+        if not self.any_step:
+            self.stepped(site, window)
 
 
 class ShortWindowUnderweighted(_WindowRule):

@@ -1,6 +1,7 @@
 """What every rule is built from."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -65,4 +66,6 @@ def listed(words: Iterable[object], most: int = 4) -> str:
 
 
 def named(parameters: Iterable[events.Parameter]) -> str:
-    return listed(sorted(parameter.name for parameter in parameters))
+    # Layers that are called on their own have no path to tell their parameters apart.
+    names = Counter(sorted(parameter.name for parameter in parameters))
+    return listed(name if n == 1 else f"{name} ({n} of them)" for name, n in names.items())

@@ -76,6 +76,45 @@ class GradientsNeverCleared(Rule):
         self.optimizers[event.optimizer] = _Leftovers(set(event.live))
 
 
+class GradientsFromAnotherLoss(Rule):
+    """As when a generator's backward fills the discriminator's gradients. It may be meant."""
+
+    name = GradientsNeverCleared.name
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.last: events.Backward | None = None
+        self.served: events.Parameters = frozenset()  # stepped since that backward
+        self.stray: events.Backward | None = None
+        self.left: events.Parameters = frozenset()  # of its gradients, and since joined by others
+
+    def on_backward(self, event: events.Backward) -> None:
+        last, self.last = self.last, event
+        if last and self.served and self.served.isdisjoint(event.received):
+            self.stray, self.left = last, self.left & event.received
+        elif self.served or not self.stray:
+            self.stray, self.left = None, event.received
+        self.served = frozenset()
+
+    def on_cleared(self, event: events.Cleared) -> None:
+        self.left -= event.parameters
+        if not self.left:
+            self.stray = None
+
+    def on_step(self, event: events.Step) -> None:
+        if self.stray and (mixed := self.left & event.live):
+            self.report(
+                self.stray.site,
+                f"This backward serves another optimizer, but also leaves gradients in "
+                f"{named(mixed)}, which join their next update. Unless that is meant, clear "
+                "each optimizer's gradients just before its own backward.",
+                certain=False,
+            )
+        self.stray = None
+        self.served |= event.live
+        self.left -= event.live
+
+
 @dataclass
 class _Steps:
     wiped: int = 0

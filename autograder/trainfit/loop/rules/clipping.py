@@ -30,9 +30,13 @@ class ClippingHasNoEffect(Rule):
         self.sites: Recent[Site, _Clips] = Recent(_Clips)
         self.since_backward: set[Site] = set()
         self.trained = False
+        self.step: Site | None = None
+        self.scaled_after: Site | None = None  # this step
+        self.carried_over = False  # a backward added to applied gradients, perhaps as momentum
 
     def on_backward(self, event: events.Backward) -> None:
         self.trained = True
+        self.carried_over |= not self.applied.isdisjoint(event.received)
         self.fresh |= event.received
         self.since_backward.clear()
 
@@ -47,12 +51,7 @@ class ClippingHasNoEffect(Rule):
         if event.factor is None:
             self.fresh |= event.parameters
         elif event.factor < 1 and event.parameters <= self.applied - self.fresh:
-            self.report(
-                event.site,
-                "Before this line, the gradients were scaled down when the optimizer had already "
-                f"applied them. If that is clipping, it changes no update. {_FIX}",
-                certain=False,
-            )
+            self.scaled_after = self.step
 
     def on_clip(self, event: events.Clip) -> None:
         if event.limit >= _NO_LIMIT:
@@ -72,9 +71,16 @@ class ClippingHasNoEffect(Rule):
         for site in self.since_backward & self.sites.keys():
             self.sites[site].effective |= not event.live.isdisjoint(self.sites[site].parameters)
         self.fresh -= event.held
-        self.applied = set(event.live)
+        self.applied, self.step = set(event.live), event.site
 
     def on_end(self, event: events.End) -> None:
+        if self.scaled_after and not self.carried_over:
+            self.report(
+                self.scaled_after,
+                "After this step, the gradients that it had applied were scaled down. "
+                f"If that is clipping, it changes no update. {_FIX}",
+                certain=False,
+            )
         effective = [clips.parameters for clips in self.sites.values() if clips.effective]
         for site, clips in self.sites.items():
             if self.trained and not clips.effective:

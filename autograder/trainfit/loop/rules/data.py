@@ -35,12 +35,17 @@ class _DataRule(Rule):
 
 
 def _runs(passes: list[Pass]) -> Iterator[list[Pass]]:
-    """The epochs of each optimizer that had several. Two runs may well be seeded alike."""
-    epochs = defaultdict(list)
-    for one in passes:
-        if one.trained_on:
-            epochs[one.optimizer].append(one)
-    return (run for run in epochs.values() if len(run) > 1)
+    """The epochs of each run that had several. Two runs may well be seeded alike.
+
+    A run begins with a new optimizer, or with the weights put back to where the last one began.
+    """
+    runs: dict[events.Optimizer | None, list[list[Pass]]] = defaultdict(list)
+    for one in filter(lambda one: one.trained_on, passes):
+        earlier = runs[one.optimizer]
+        if not earlier or (one.weights is not None and one.weights == earlier[-1][0].weights):
+            earlier.append([])
+        earlier[-1].append(one)
+    return (run for earlier in runs.values() for run in earlier if len(run) > 1)
 
 
 def _in_one_order(run: list[Pass]) -> bool:

@@ -85,7 +85,8 @@ class TrainingInEvalMode(Rule):
                 f"{model.name} is trained here in eval mode"
                 f"{', left on since it was validated' if forgotten else ''}, so its "
                 f"{listed(sorted(forward.layers_evaluating))} ran as for inference. "
-                "Call model.train() before training, and again after each validation.",
+                f"{'Call' if forgotten else 'Unless that is meant, call'} model.train() before "
+                "training, and again after each validation.",
                 certain=forgotten and same_loop and forward.layers_evaluating != {OWN_CODE},
             )
 
@@ -142,16 +143,16 @@ class ValidationInTrainMode(Rule):
             self.evaluated[event.model] = True
         if event.grad_enabled or not (event.training and event.layers_training):
             return
-        if event.output_ignored:
-            return
+        if not event.output_ignored:
+            self.note(event, self.backwards, self.steps)
+
+    def note(self, event: Forward, backwards: int, steps: int) -> None:
         passes = self.passes[event.site, event.model]
         passes.first = passes.first or event
-        if passes.backwards != self.backwards:
-            close = self.backwards - passes.backwards < 2 or (
-                self.steps > 0 and self.steps - passes.steps < 2
-            )
+        if passes.backwards != backwards:
+            close = backwards - passes.backwards < 2 or (steps > 0 and steps - passes.steps < 2)
             passes.every_step |= passes.runs > 0 and close
-            passes.backwards, passes.steps = self.backwards, self.steps
+            passes.backwards, passes.steps = backwards, steps
             passes.runs += 1
             passes.inputs.clear()
             passes.same_inputs &= event.inputs == passes.first.inputs
@@ -160,6 +161,14 @@ class ValidationInTrainMode(Rule):
         passes.repeats_inputs |= event.inputs in passes.inputs
         if len(passes.inputs) < 256:
             passes.inputs.add(event.inputs)
+
+    def on_unused_graph(self, event: events.UnusedGraph) -> None:
+        """A validation that lacks no_grad too shows only by its name."""
+        forward = event.forward
+        if forward.training and forward.layers_training and not forward.inputs_need_grad:
+            key = forward.site, forward.model
+            if key in self.passes or source.reads_as_validation(forward.site):
+                self.note(forward, event.backwards_before, event.backwards_before)
 
     def on_end(self, event: events.End) -> None:
         for (site, model), passes in self.passes.items():
@@ -179,7 +188,7 @@ class ValidationInTrainMode(Rule):
             harm = "its running statistics learn from this data" if pollutes else "results vary"
             self.report(
                 site,
-                f"{model.name} runs here without gradients but with {listed(sorted(layers))} in "
+                f"{model.name} runs here with no backward, but with {listed(sorted(layers))} in "
                 f"training mode, so {harm}. If this is validation, call model.eval() before it "
                 "and model.train() after it.",
                 certain=_is_trained(model) and not doubtful and self.validates(site, model, passes),
@@ -228,6 +237,11 @@ class GraphsBuiltInValidation(Rule):
     def __init__(self) -> None:
         super().__init__()
         self.unused: Recent[tuple[Site, Model], _Unused] = Recent(_Unused)
+        self.trains: Recent[Site, bool] = Recent(bool)
+
+    def on_backward(self, event: events.Backward) -> None:
+        for forward in event.forwards:
+            self.trains[forward.site] = True
 
     def on_unused_graph(self, event: events.UnusedGraph) -> None:
         if not event.forward.model.parameters or event.forward.inputs_need_grad:
@@ -243,17 +257,19 @@ class GraphsBuiltInValidation(Rule):
 
     def on_end(self, event: events.End) -> None:
         for (site, model), unused in self.unused.items():
-            if unused.training and unused.longest < 2:
+            if unused.training and (unused.longest < 2 or site in self.trains):
                 continue
             sustained = unused.longest > 1 or (unused.runs > 2 and not unused.every_step)
             validates = not unused.training or (
                 not unused.every_step and source.reads_as_validation(site)
             )
+            fix = "Validate under torch.no_grad(): model.eval() alone does not stop autograd."
+            if unused.every_step:
+                fix = "Where no gradient is needed, as for a target, use torch.no_grad()."
             self.report(
                 site,
                 f"{model.name} built {counted(unused.longest, 'graph')} here"
                 f"{', in training mode,' if unused.training else ''} that no backward used, and "
-                "saved its activations for nothing. Validate under torch.no_grad() as well as "
-                "model.eval(), which does not stop autograd.",
+                f"saved its activations for nothing. {fix}",
                 certain=sustained and validates and _is_trained(model),
             )

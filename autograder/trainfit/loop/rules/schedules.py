@@ -19,6 +19,7 @@ class _Updates:
     count: int = 0
     peak_rate: float = 0.0
     at_peak: int = 0
+    last_rate: float = 0.0
     under: Counter[float] = field(default_factory=Counter)  # updates below each of those rates
     epochs: int = 0  # passes over a DataLoader in which it stepped
     loader_pass: int = 0
@@ -56,6 +57,7 @@ class _ScheduleRule(Rule):
         updates.epochs += updates.loader_pass != self.loader_passes
         updates.loader_pass = self.loader_passes
         if event.rate is not None:
+            updates.last_rate = event.rate
             if event.rate > updates.peak_rate:
                 updates.peak_rate, updates.at_peak = event.rate, updates.count
             for share in _SHARES:
@@ -109,6 +111,10 @@ class SchedulerTooFast(_ScheduleRule):
             return
         name, horizon = last.scheduler.name, last.scheduler.horizon
         fix = "Step it once per epoch, or size it in updates."
+        if name == "ReduceLROnPlateau":
+            fix = "Step it once per epoch, on a validation metric."
+        elif ticks.count >= 2 * updates.count:
+            fix = "Step it only when the optimizer steps, or once per epoch if it is sized so."
         if horizon and last.position >= 1.5 * horizon:
             per_micro_batch = horizon == updates.count
             # A cosine of one epoch's length is a known way to get cycles.
@@ -142,14 +148,14 @@ class SchedulerTooFast(_ScheduleRule):
         if share and (batches or (share == _DEAD_RATE and name != "ReduceLROnPlateau")):
             self.report(
                 last.site,
-                f"{name} is stepped with every update, and {updates.under[share]:,} of the "
+                f"{name} is stepped with every batch, and {updates.under[share]:,} of the "
                 f"{updates.count:,} updates ran at under {_SHARES[share]} of the peak rate. {fix}",
                 certain=share <= _FAINT_RATE or in_epochs,
             )
         elif batches and in_epochs and name == "MultiStepLR":
             self.report(
                 last.site,
-                f"{name} is stepped with every update, so it passed its last milestone after "
+                f"{name} is stepped with every batch, so it passed its last milestone after "
                 f"{period} of {updates.count:,} updates. {fix}",
                 certain=self.completed,
             )
@@ -178,10 +184,15 @@ class SchedulerTooSlow(_ScheduleRule):
                 )
         elif ticks.count > 1 and self.completed:
             last_epoch = updates.count - math.ceil(updates.count / ticks.count)
-            if updates.at_peak > last_epoch:
+            warming = updates.at_peak > last_epoch
+            # One that reads the length of an epoch too may be converting between the two clocks.
+            numbers = last.scheduler.numbers
+            in_updates = updates.count in numbers and updates.count / ticks.count not in numbers
+            if warming or (in_updates and updates.last_rate > 0.8 * updates.peak_rate):
+                state = "was still warming up" if warming else "had hardly fallen"
                 self.report(
                     last.site,
                     f"{name} took {counted(ticks.count, 'step')} in {updates.count:,} updates, "
-                    f"and the rate was still warming up when training ended. {fix}",
-                    certain=False,
+                    f"and the rate {state} when training ended. {fix}",
+                    certain=in_updates and ticks.count > 2,
                 )
