@@ -164,7 +164,8 @@ views.bars(
 #
 # **A graph that still owns tensors.** Backward never ran, or was told to retain the graph, or never visited that
 # branch. The cure is `.item()` for a number, and `.detach()` for a tensor. Even after backward, a graph keeps any input
-# that requires grad. (Old code escapes the graph with `.data`, which hides in-place edits from autograd's checks. It
+# that requires grad, and any tensor that a custom function stored as an attribute of its `ctx`.
+# (Old code escapes the graph with `.data`, which hides in-place edits from autograd's checks. It
 # also wraps tensors in `Variable`, which today adds nothing.)
 
 # %%

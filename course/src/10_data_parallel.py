@@ -367,7 +367,8 @@ except RuntimeError as error:
 #
 # Time-major input, of shape (time, rows, features), needs `DataParallel(model, dim=1)`. That cuts *every* tensor along
 # dimension 1, so the lengths need the shape (1, rows). You will repair such a model on the sheet. Read the options of
-# both packing functions first: the old rule that you must sort the rows by length is now only a default.
+# both packing functions first: the old rule that you must sort the rows by length is now only a default. And mind that
+# scatter moves every tensor to a GPU, while packing wants its lengths on the host.
 #
 # ## On real GPUs: torchrun
 #

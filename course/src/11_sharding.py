@@ -394,7 +394,8 @@ views.timelines(first_stage, title="On stage 0, 1F1B holds two micro-batches whe
 # %% [markdown]
 # GPipe holds the activations of all six micro-batches: it is the staircase of [lesson 04](04_accumulation.ipynb).
 # 1F1B holds at most as many as there are stages. Both gave the single process's gradient, because the schedule
-# divides by the number of micro-batches for you. That is right for a *mean* loss over equal pieces. Only the last
+# divides by the number of micro-batches for you. That is right for a *mean* loss over equal pieces. A middle stage,
+# if you have one, calls `schedule.step()` with nothing. Only the last
 # stage calls `loss_fn`, but give it to them all: a schedule without one runs no backward.
 #
 # ## Splitting one layer

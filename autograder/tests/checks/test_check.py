@@ -92,7 +92,8 @@ def test_an_error_quotes_the_students_lines_and_no_others():
         "  helper, line 2: return x[99]",
     ]
     assert "IndexError" in result.message
-    assert names["raised"]._render_traceback_() == str(result).splitlines()
+    shown = names["raised"]._render_traceback_()
+    assert " ".join(shown).split() == str(result).split() and max(map(len, shown)) <= 100
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The ways in which a check can end short of passing."""
 
+import textwrap
 from dataclasses import dataclass
 
 from trainfit.memory.usage import Usage
@@ -34,4 +35,12 @@ class CheckFailed(AssertionError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, which would quote hidden tests."""
-        return str(self.verdict).splitlines()
+        return [part for line in str(self.verdict).splitlines() for part in _wrapped(line)]
+
+
+def _wrapped(line: str) -> list[str]:
+    """JupyterLab would break a long line in the middle of a word."""
+    indent = line.removesuffix(line.lstrip())
+    return textwrap.wrap(
+        line, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
