@@ -95,8 +95,8 @@ def watch_memory(steps: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40, help="in each timed run")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=20, help="in each timed run")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--long-run", type=int, default=10_000, help="steps; 0 leaves it out")
     options = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
