@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from trainfit import measure
-from trainfit.memory.placement import virtual_device
+from trainfit.memory.placement import on_host, virtual_device
 from trainfit.units import KiB
 
 FALLBACK = "cuda" if torch.cuda.is_available() else "cpu"
@@ -179,3 +179,13 @@ def test_saving_on_the_host_frees_the_device(run):
     offloaded = run(lambda *given: forward(*given, torch.autograd.graph.save_on_cpu()))
     assert offloaded.peak < plain.peak / 3
     assert offloaded.host_peak == 16 * 4 * KiB
+
+
+def test_a_tensor_shaped_like_one_on_meta_goes_where_it_is_sent():
+    device = torch.zeros(1)
+    with virtual_device():
+        shape = torch.empty(3, device="meta")
+        assert not on_host(torch.zeros_like(shape, device=device.device))
+        assert on_host(torch.zeros_like(shape, device="cpu"))
+        layer = torch.nn.Linear(2, 2, device="meta").to_empty(device=device.device)
+        assert not on_host(layer.weight) and torch.zeros_like(shape).is_meta

@@ -155,7 +155,8 @@ class _Calls(TorchFunctionMode):
 
     def _special(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
         """How to answer a call that is about placement itself, or None for any other call."""
-        if any(map(_is_meta, (*args, *kwargs.values()))):
+        named = kwargs.get("device")  # it decides, even if the tensor that is copied is on meta
+        if any(map(_is_meta, (*args, *kwargs.values()) if named is None else [named])):
             return lambda: func(*args, **kwargs)
         if func == _GET_DEVICE:
             where = HOST if on_host(args[0]) else DEVICE
