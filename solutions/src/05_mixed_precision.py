@@ -296,7 +296,7 @@ def amp_step(model, optimizer, scaler, x, y, max_norm):
     return loss.item()
 
 
-# %% wrong="amp_step" fails="check" says="clipped the scaled gradients"
+# %% wrong="amp_step" fails="check" says="Call scaler.unscale_"
 def amp_step(model, optimizer, scaler, x, y, max_norm):
     optimizer.zero_grad()
     with torch.autocast(x.device.type, dtype=torch.float16):
@@ -885,7 +885,7 @@ def amp_epoch(model, optimizer, scheduler, scaler, loader, window, max_norm):
             optimizer.zero_grad()
 
 
-# %% wrong="amp_epoch" fails="check" says="clipped the scaled gradients"
+# %% wrong="amp_epoch" fails="check" says="Call scaler.unscale_"
 def amp_epoch(model, optimizer, scheduler, scaler, loader, window, max_norm):
     device = next(model.parameters()).device
     for count, (x, y) in enumerate(loader, start=1):

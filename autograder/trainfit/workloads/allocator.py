@@ -87,7 +87,7 @@ def labelled_batches(
     faults = {}
     # The first is in the short last batch, the next two share one, and none is in the first batch.
     pair = draw.randrange(8, 15)
-    all_at, *others = draw.sample(range(16, 40), 24)
+    all_at, others = draw.randrange(32, 40), draw.sample(range(16, 28), 12)
     places = [rows - 2, pair, pair + 1, *others]
     for column, (row, (kind, value)) in enumerate(zip(places, planted, strict=False)):
         columns = draw.sample(range(length), 2)
