@@ -312,7 +312,6 @@ class Fit(Procedure):
             "The model arrived in eval mode, and your first epoch trained it that way."
         ),
         "validated-in-training-mode": "You validate in training mode.",
-        "mean-of-means": "Your validation loss is a mean of batch means, over unequal batches.",
         "gradients-never-cleared": _NEVER_CLEARED,
         "last-weights-kept": (
             "The model ends with the last epoch's weights, not the best's. Either the saved "
@@ -324,6 +323,8 @@ class Fit(Procedure):
         "buffers-not-restored": (
             "The weights are the best epoch's, but BatchNorm's statistics are the last epoch's."
         ),
+        # Last, because it may pick the same epoch as one of those, and shows in the history anyway.
+        "mean-of-means": "Your validation loss is a mean of batch means, over unequal batches.",
     }
 
     def __init__(self, epochs: int, training: bool = True, seed: int = 0) -> None:
