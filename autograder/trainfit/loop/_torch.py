@@ -253,7 +253,7 @@ def node_number(node: Any) -> int:
 
 
 def node_numbers(roots: Sequence[Any]) -> Iterator[int]:
-    return (node._sequence_nr() for node in nodes(roots))
+    return map(node_number, nodes(roots))
 
 
 def operations(roots: Sequence[Any], seen: set[Any] | None = None) -> dict[int, Any]:

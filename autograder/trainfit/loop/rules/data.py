@@ -107,6 +107,13 @@ class WorkersRepeatDraws(_DataRule):
                     )
 
 
+def _repeated(epochs: list[tuple[Draw, ...]]) -> Iterator[Draw]:
+    """The first epoch's draws that every epoch makes again, without reseeding on purpose."""
+    for draw in epochs[0]:
+        if not draw.reseeds and all(any(_same_stream(draw, x) for x in own) for own in epochs):
+            yield draw
+
+
 class EpochsRepeatDraws(_DataRule):
     name = "epochs-repeat-random-draws"
 
@@ -120,24 +127,22 @@ class EpochsRepeatDraws(_DataRule):
                     certain=True,
                 )
                 continue
-            for draw in filter(lambda draw: not draw.reseeds, run[0].own_draws):
-                if all(any(_same_stream(draw, x) for x in one.own_draws) for one in run):
-                    self.report(
-                        run[0].site,
-                        f"Each of {len(run)} epochs began with {draw.generator} in the same state, "
-                        "so this loader made the same random draws in each. Seed once, before the "
-                        "first epoch.",
-                        certain=not dataset.iterable,
-                    )
-            for draw in filter(lambda draw: not draw.reseeds, run[0].draws.get(0, ())):
-                if all(any(_same_stream(draw, x) for x in one.draws.get(0, ())) for one in run):
-                    self.report(
-                        Site(draw.line) if draw.line else run[0].site,
-                        f"In each of {len(run)} epochs, a worker started from the same state of "
-                        f"{draw.generator}, so every epoch has the same random draws. Reseed it in "
-                        "worker_init_fn from get_worker_info().seed, which is new in each epoch.",
-                        certain=not dataset.iterable,
-                    )
+            for draw in _repeated([one.own_draws for one in run]):
+                self.report(
+                    run[0].site,
+                    f"Each of {len(run)} epochs began with {draw.generator} in the same state, "
+                    "so this loader made the same random draws in each. Seed once, before the "
+                    "first epoch.",
+                    certain=not dataset.iterable,
+                )
+            for draw in _repeated([one.draws.get(0, ()) for one in run]):
+                self.report(
+                    Site(draw.line) if draw.line else run[0].site,
+                    f"In each of {len(run)} epochs, a worker started from the same state of "
+                    f"{draw.generator}, so every epoch has the same random draws. Reseed it in "
+                    "worker_init_fn from get_worker_info().seed, which is new in each epoch.",
+                    certain=not dataset.iterable,
+                )
 
 
 class SeededInEveryEpoch(Rule):

@@ -122,6 +122,7 @@ class ValidationInTrainMode(Rule):
         self.passes: Recent[tuple[Site, Model], _Passes] = Recent(_Passes)
         self.feeds_another: Recent[Model, bool] = Recent(bool)
         self.evaluated: Recent[Model, bool] = Recent(bool)
+        self.named_validation: Recent[Site, bool] = Recent(bool)
         self.backwards = self.steps = 0
         self.new_pass = False  # over a loader, since the last backward
 
@@ -166,8 +167,10 @@ class ValidationInTrainMode(Rule):
         """A validation that lacks no_grad too shows only by its name."""
         forward = event.forward
         if forward.training and forward.layers_training and not forward.inputs_need_grad:
-            key = forward.site, forward.model
-            if key in self.passes or source.reads_as_validation(forward.site):
+            site = forward.site
+            if site not in self.named_validation:  # reading the source is too slow for every step
+                self.named_validation[site] |= source.reads_as_validation(site)
+            if (site, forward.model) in self.passes or self.named_validation[site]:
                 self.note(forward, event.backwards_before, event.backwards_before)
 
     def on_end(self, event: events.End) -> None:
